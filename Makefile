@@ -1,0 +1,117 @@
+# `make help` lists the targets. Sources are found by folder: a new file needs no line here.
+
+BUILD ?= build
+CFLAGS ?= -O2 -g -flto=auto
+WERROR ?=
+PYTEST_ARGS ?=
+JOBS := $(shell nproc)
+
+VENV := build/venv
+SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+C_DIALECT := -std=gnu17 -D_GNU_SOURCE -I. -pthread
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2 \
+	-Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
+# Guest memory is read through many types.
+CODEGEN := -fno-strict-aliasing
+# One file sees DPDK's headers. Their -march flag is left out, to keep the build portable.
+DPDK_CFLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I libdpdk)) \
+	-include rte_config.h -DALLOW_EXPERIMENTAL_API
+CORE_LIBS := -luring -laio -luuid -lm
+DAEMON_LIBS := -lrte_vhost -lrte_eal $(shell pkg-config --exists --atleast-version=23.11 libdpdk \
+	2>/dev/null && echo -lrte_log) -ljansson $(CORE_LIBS)
+
+sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(call sources,$(1)))
+CORE := $(call objects,base nvme bdev)
+VHOST := $(call objects,vhost)
+TARGET := $(call objects,target)
+UNIT_SUPPORT := $(call objects,tests/unit/support)
+UNITS := $(patsubst tests/unit/%.c,$(BUILD)/unit/%,$(wildcard tests/unit/test_*.c))
+C_FOLDERS := base nvme bdev vhost target perf tests
+C_FILES = $(sort $(shell find $(C_FOLDERS) -name '*.[ch]' 2>/dev/null))
+LINK = $(CC) $(CFLAGS) $(CODEGEN) $(LDFLAGS) -pthread -o $@ $^
+
+.PHONY: all help demo test test-build test-programs lint format clean
+.SECONDARY:
+
+all: $(BUILD)/ringwayd $(BUILD)/ringway-perf ## Build the daemon and the load generator
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+$(BUILD)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	@echo "  CC  $<"
+	@$(CC) $(C_DIALECT) $(WARNINGS) $(CODEGEN) $(CPPFLAGS) $(CFLAGS) $(EXTRA) -MMD -MP -c -o $@ $<
+
+$(BUILD)/obj/vhost/transport.o: EXTRA = $(DPDK_CFLAGS)
+
+$(BUILD)/ringwayd: $(TARGET) $(VHOST) $(CORE)
+	@echo "  LD  $@"
+	@$(LINK) $(DAEMON_LIBS)
+
+$(BUILD)/ringway-perf: $(call objects,perf) $(CORE)
+	@echo "  LD  $@"
+	@$(LINK) $(CORE_LIBS)
+
+# The daemon with the RPC methods of tests/daemon/, which inject faults.
+$(BUILD)/ringwayd-test: $(call objects,tests/daemon) $(TARGET) $(VHOST) $(CORE)
+	@echo "  LD  $@"
+	@$(LINK) $(DAEMON_LIBS)
+
+$(BUILD)/libunit.a: $(UNIT_SUPPORT) $(VHOST) $(CORE)
+	@rm -f $@
+	@$(AR) qcs $@ $^
+
+$(BUILD)/unit/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/libunit.a
+	@mkdir -p $(@D)
+	@echo "  LD  $@"
+	@$(LINK) -lcmocka $(CORE_LIBS)
+
+test-programs: $(BUILD)/ringwayd-test $(BUILD)/ringway-perf $(UNITS)
+
+test-build: ## Build all that the tests run, with and without sanitizers
+	@$(MAKE) --no-print-directory -j$(JOBS) all
+	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' test-programs
+
+$(VENV)/.ready: python/pyproject.toml tests/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable python --requirement tests/requirements.txt
+	@touch $@
+
+demo: ## Boot a QEMU guest on a Ringway disk and verify I/O in it
+	@scripts/install-packages build guest
+	@$(MAKE) --no-print-directory -j$(JOBS) all
+	@PYTHONPATH=python:qemu python3 -m ringway_vm.demo
+
+test: ## Run the C unit tests and pytest, with real guests and sanitizers
+	@scripts/install-packages build guest test
+	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
+	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+lint: ## Check format, static analysis, types and the direction of includes
+	@scripts/install-packages build test lint
+	@$(MAKE) --no-print-directory $(VENV)/.ready
+	@clang-format --dry-run --Werror $(C_FILES)
+	scripts/check-includes
+	@$(MAKE) --no-print-directory -j$(JOBS) $(patsubst %.c,build/tidy/%.ok,$(filter %.c,$(C_FILES)))
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+
+build/tidy/%.ok: %.c .clang-tidy $(filter %.h,$(C_FILES))
+	@mkdir -p $(@D)
+	@echo "  TIDY  $<"
+	@clang-tidy --quiet $< -- $(C_DIALECT) $(EXTRA) >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@touch $@
+
+build/tidy/vhost/transport.ok: EXTRA = $(DPDK_CFLAGS)
+
+format: $(VENV)/.ready ## Format the C and Python sources
+	@clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format .
+
+clean: ## Remove all that was built
+	rm -rf build
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
