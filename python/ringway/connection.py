@@ -1,0 +1,157 @@
+"""JSON-RPC 2.0 calls over a Unix socket."""
+
+import errno
+import json
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+from ringway.errors import RpcError, TransportError
+
+DEFAULT_SOCKET = "/var/tmp/spdk.sock"
+DEFAULT_TIMEOUT = 60.0
+SOCKET_VARIABLE = "RINGWAY_SOCKET"
+
+_CONNECT_ADVICE = {
+    errno.ENOENT: "start ringwayd, or name the socket that its -r flag sets",
+    errno.ECONNREFUSED: "nothing listens there; start ringwayd",
+    errno.EACCES: "run as the daemon's user, or as a member of its --rpc-group",
+}
+
+
+class Connection:
+    """Connects at the first call, and again after a failure. Threads may share it."""
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> None:
+        """`path` defaults to $RINGWAY_SOCKET, then SPDK's socket; `timeout` is seconds a call."""
+        if path is None:
+            path = os.environ.get(SOCKET_VARIABLE) or DEFAULT_SOCKET
+        self.path = os.fspath(path)
+        self.timeout = timeout
+        self._socket: socket.socket | None = None
+        self._lock = threading.Lock()
+        self._last_id = 0
+
+    def call(self, method: str, /, **params: Any) -> Any:
+        """Return the method's result, or raise RpcError or TransportError."""
+        with self._lock:
+            self._last_id += 1
+            request: dict[str, Any] = {"jsonrpc": "2.0", "id": self._last_id, "method": method}
+            if params:
+                request["params"] = params
+            try:
+                reply = self._exchange(request)
+            except BaseException:
+                # A late answer must not be taken for the next call's.
+                self.close()
+                raise
+            if reply.get("id") is None:
+                # The daemon could not read the request, and hangs up after saying so.
+                self.close()
+        if "error" in reply:
+            raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
+        return reply["result"]
+
+    def close(self) -> None:
+        """Hang up. A later call connects again."""
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+    def _exchange(self, request: dict[str, Any]) -> dict[str, Any]:
+        text = json.dumps(request, allow_nan=False).encode()
+        deadline = None if self.timeout is None else time.monotonic() + self.timeout
+        sock = self._connect()
+        try:
+            _send(sock, text, deadline)
+            reply = _receive(sock, deadline)
+        except TimeoutError:
+            raise TransportError(
+                f"{self.path} gave no answer to {request['method']} in {self.timeout:g} s; "
+                "the call may still take effect, so check before repeating it"
+            ) from None
+        except (OSError, EOFError) as error:
+            raise TransportError(
+                f"{self.path} hung up before answering {request['method']}; see the daemon's log"
+            ) from error
+        if not _answers(reply, request["id"]):
+            raise TransportError(
+                f"{self.path} did not answer in JSON-RPC; is it the socket that ringwayd's -r sets?"
+            )
+        return dict(reply)
+
+    def _connect(self) -> socket.socket:
+        if self._socket is not None and _is_stale(self._socket):
+            self.close()
+        if self._socket is None:
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.settimeout(self.timeout)
+            try:
+                self._socket.connect(self.path)
+            except OSError as error:
+                advice = _CONNECT_ADVICE.get(error.errno or 0, "check the socket's path")
+                raise TransportError(
+                    f"cannot connect to {self.path}: {error.strerror or error}; {advice}"
+                ) from error
+        return self._socket
+
+
+def _is_stale(sock: socket.socket) -> bool:
+    """Tell whether the daemon hung up since the last call, as it does when it restarts."""
+    sock.setblocking(False)
+    try:
+        while sock.recv(4096):
+            pass
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass
+    return True
+
+
+def _limit(sock: socket.socket, deadline: float | None) -> None:
+    left = None if deadline is None else deadline - time.monotonic()
+    if left is not None and left <= 0:
+        raise TimeoutError
+    sock.settimeout(left)
+
+
+def _send(sock: socket.socket, text: bytes, deadline: float | None) -> None:
+    _limit(sock, deadline)
+    try:
+        sock.sendall(text)
+    except (BrokenPipeError, ConnectionResetError):
+        # The daemon refuses an oversized request before its end. Its reason is there to read.
+        return
+
+
+def _receive(sock: socket.socket, deadline: float | None) -> Any:
+    """Read one JSON object, which has no terminator. Return None for anything else."""
+    text = bytearray()
+    while True:
+        _limit(sock, deadline)
+        piece = sock.recv(1 << 20)
+        if not piece:
+            raise EOFError
+        text += piece
+        if text[:64].lstrip()[:1] not in (b"", b"{"):
+            return None
+        if piece.rstrip().endswith(b"}"):
+            try:
+                return json.loads(text)
+            except ValueError:
+                continue
+
+
+def _answers(reply: Any, request_id: int) -> bool:
+    if not isinstance(reply, dict):
+        return False
+    if "error" in reply:
+        error = reply["error"]
+        well_formed = isinstance(error, dict) and {"code", "message"} <= error.keys()
+        return well_formed and reply.get("id") in (request_id, None)
+    return "result" in reply and reply.get("id") == request_id
