@@ -1,0 +1,17 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+void error_format(struct error *error, int code, const char *format, ...)
+{
+    char text[sizeof(error->text)]; /* the old text may be an argument */
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(text, sizeof(text), format, arguments);
+    va_end(arguments);
+    memcpy(error->text, text, sizeof(text));
+    error->code = code;
+}

@@ -1,0 +1,131 @@
+#include "base/log.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define LINE_BYTES 1024
+#define LIMIT_LINES 20
+#define LIMIT_WINDOW_S 10
+
+/* The buffer is a pipe: writes up to PIPE_BUF are whole, need no lock, and can refuse to wait. */
+_Static_assert(LINE_BYTES <= PIPE_BUF, "a line must be one atomic write");
+
+static int buffer_in = -1, buffer_out = -1;
+static uint64_t dropped;
+static pthread_t writer;
+
+static void write_out(const char *text, size_t bytes)
+{
+    while (bytes) {
+        ssize_t written = write(STDERR_FILENO, text, bytes);
+
+        if (written < 0 && errno == EINTR)
+            continue;
+        if (written <= 0)
+            return;
+        text += written;
+        bytes -= written;
+    }
+}
+
+/* Copies the buffer out until it meets the NUL byte of log_stop(). */
+static void *writer_main(void *unused)
+{
+    char text[PIPE_BUF];
+
+    for (;;) {
+        ssize_t bytes = read(buffer_out, text, sizeof(text));
+
+        if (bytes <= 0)
+            continue;
+        size_t length = strnlen(text, bytes);
+        write_out(text, length);
+        if (length < (size_t)bytes)
+            return NULL;
+        uint64_t lost = __atomic_exchange_n(&dropped, 0, __ATOMIC_RELAXED);
+        if (lost)
+            log_warning("%lu log lines were dropped: standard error is too slow", lost);
+    }
+}
+
+void log_start(void)
+{
+    int ends[2];
+
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return;
+    fcntl(ends[1], F_SETFL, O_NONBLOCK);
+    fcntl(ends[1], F_SETPIPE_SZ, 256 * KIB);
+    buffer_out = ends[0];
+    if (pthread_create(&writer, NULL, writer_main, NULL)) {
+        close(ends[0]);
+        close(ends[1]);
+        return;
+    }
+    pthread_setname_np(writer, "log");
+    store_release(&buffer_in, ends[1]);
+}
+
+void log_stop(void)
+{
+    int fd = __atomic_exchange_n(&buffer_in, -1, __ATOMIC_ACQ_REL);
+    struct timespec deadline;
+
+    if (fd < 0 || write(fd, "", 1) != 1)
+        return;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    pthread_timedjoin_np(writer, NULL, &deadline);
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+    static const char *const names[] = {"error", "warning", "info"};
+    int saved_errno = errno;
+    char line[LINE_BYTES];
+    struct timespec now;
+    struct tm date;
+    va_list arguments;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    size_t length = strftime(line, sizeof(line), "%FT%T", gmtime_r(&now.tv_sec, &date));
+    length += snprintf(line + length, sizeof(line) - length, ".%03ldZ %s: ", now.tv_nsec / 1000000,
+                       names[level]);
+    va_start(arguments, format);
+    vsnprintf(line + length, sizeof(line) - length, format, arguments);
+    va_end(arguments);
+
+    /* Text from outside must not be able to forge a line. */
+    for (length = 0; line[length]; length++)
+        if ((unsigned char)line[length] < ' ')
+            line[length] = '?';
+    line[length++] = '\n';
+
+    int fd = load_acquire(&buffer_in);
+    if (fd < 0)
+        write_out(line, length);
+    else if (write(fd, line, length) < 0)
+        __atomic_fetch_add(&dropped, 1, __ATOMIC_RELAXED);
+    errno = saved_errno;
+}
+
+bool log_limit_allows(struct log_limit *limit)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    uint64_t window = now.tv_sec / LIMIT_WINDOW_S;
+    if (__atomic_exchange_n(&limit->window, window, __ATOMIC_RELAXED) != window)
+        store_relaxed(&limit->lines, 0);
+
+    uint32_t earlier = __atomic_fetch_add(&limit->lines, 1, __ATOMIC_RELAXED);
+    if (earlier == LIMIT_LINES)
+        log_warning("more lines of this kind are left out for up to %d s", LIMIT_WINDOW_S);
+    return earlier < LIMIT_LINES;
+}

@@ -1,0 +1,332 @@
+#include "base/reactor.h"
+
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+
+/* Long enough to span a guest's think time and a drive's latency, so that load never sleeps. */
+#define POLL_BEFORE_SLEEP_NS (1 * NS_PER_MS)
+
+struct reactor *reactors[REACTORS_MAX];
+unsigned reactor_count;
+__thread struct reactor *reactor_self;
+
+static uint64_t poll_before_sleep_ticks;
+
+uint64_t reactor_update_now(struct reactor *reactor)
+{
+    reactor->now = unlikely(reactor->fake_clock) ? reactor->fake_clock() : clock_ticks();
+    return reactor->now;
+}
+
+static unsigned run_messages(struct reactor *reactor)
+{
+    unsigned count = 0;
+
+    for (struct mail *mail = mailbox_take(&reactor->mailbox); mail; count++) {
+        struct message *message = container_of(mail, struct message, mail);
+
+        mail = mail->next;
+        message->run(message);
+    }
+    return count;
+}
+
+static ALWAYS_INLINE unsigned run_turn(struct reactor *reactor)
+{
+    unsigned work = 0;
+
+    if (unlikely(!mailbox_is_empty(&reactor->mailbox)))
+        work += run_messages(reactor);
+#pragma GCC unroll 4
+    for (int phase = 0; phase < POLL_PHASES; phase++)
+        for (struct poller *poller = reactor->pollers[phase]; poller; poller = poller->next)
+            work += poller->poll(poller);
+    return work;
+}
+
+unsigned reactor_turn(struct reactor *reactor)
+{
+    reactor_update_now(reactor);
+    return run_turn(reactor);
+}
+
+static void wait_for_wake(struct reactor *reactor, uint64_t ticks)
+{
+    struct pollfd ready = {.fd = reactor->epoll_fd, .events = POLLIN};
+    struct timespec timeout = timespec_from_ns(ticks_to_ns(ticks));
+    struct epoll_event events[64];
+
+    ppoll(&ready, 1, ticks == SLEEP_FOREVER ? NULL : &timeout, NULL);
+    /* Watches are edge-triggered, so this clears them with no read of each descriptor. */
+    while (epoll_wait(reactor->epoll_fd, events, ARRAY_SIZE(events), 0) == ARRAY_SIZE(events))
+        ;
+}
+
+/* Returns whether it slept. */
+static bool try_to_sleep(struct reactor *reactor)
+{
+    uint64_t ticks = SLEEP_FOREVER;
+
+    for (int phase = 0; phase < POLL_PHASES; phase++)
+        for (struct poller *poller = reactor->pollers[phase]; poller; poller = poller->next) {
+            uint64_t allowed = poller->prepare_sleep ? poller->prepare_sleep(poller) : ticks;
+
+            ticks = MIN(ticks, allowed);
+        }
+
+    store_relaxed(&reactor->sleeping, true);
+    full_barrier(); /* pairs with the post in reactor_send(): one side sees the other */
+    bool sleeps = ticks && mailbox_is_empty(&reactor->mailbox);
+    if (sleeps)
+        wait_for_wake(reactor, ticks);
+    store_relaxed(&reactor->sleeping, false);
+
+    for (int phase = 0; phase < POLL_PHASES; phase++)
+        for (struct poller *poller = reactor->pollers[phase]; poller; poller = poller->next)
+            if (poller->resume)
+                poller->resume(poller);
+    return sleeps;
+}
+
+static void *reactor_main(void *argument)
+{
+    struct reactor *reactor = argument;
+
+    reactor_self = reactor;
+    prctl(PR_SET_TIMERSLACK, 1);
+
+    uint64_t start = reactor_update_now(reactor), idle_since = start;
+    while (!reactor->stopping) {
+        unsigned work = run_turn(reactor);
+        uint64_t end = reactor_update_now(reactor);
+
+        if (work) {
+            counter_add(&reactor->busy_ticks, end - start);
+            idle_since = end;
+        } else {
+            if (unlikely(end - idle_since > poll_before_sleep_ticks)) {
+                /* A wake-up that brings no work goes back to sleep after one turn. */
+                if (!try_to_sleep(reactor))
+                    idle_since = end;
+                end = reactor_update_now(reactor);
+            }
+            counter_add(&reactor->idle_ticks, end - start);
+        }
+        start = end;
+    }
+    return NULL;
+}
+
+static void reactor_free(struct reactor *reactor)
+{
+    close_fd(&reactor->epoll_fd);
+    close_fd(&reactor->wake_fd);
+    free(reactor);
+}
+
+static struct reactor *reactor_new(int cpu)
+{
+    struct reactor *reactor = must_alloc(sizeof(*reactor));
+
+    reactor->index = reactor_count;
+    reactor->cpu = cpu;
+    reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (reactor_watch(reactor, reactor->wake_fd) < 0) {
+        reactor_free(reactor);
+        return NULL;
+    }
+    return reactor;
+}
+
+static int start_one(int cpu, struct error *error)
+{
+    struct reactor *reactor = reactor_new(cpu);
+    pthread_attr_t attributes;
+    cpu_set_t only;
+    char name[24];
+
+    if (!reactor)
+        return fail(error, -EMFILE, "no descriptors are left for the reactor on CPU %d", cpu);
+    CPU_ZERO(&only);
+    CPU_SET(cpu, &only);
+    pthread_attr_init(&attributes);
+    pthread_attr_setaffinity_np(&attributes, sizeof(only), &only);
+    int rc = -pthread_create(&reactor->thread, &attributes, reactor_main, reactor);
+    pthread_attr_destroy(&attributes);
+    if (rc < 0) {
+        reactor_free(reactor);
+        return fail(error, rc, "cannot run a reactor on CPU %d: %s", cpu,
+                    rc == -EINVAL ? "it is absent, offline or outside this process's cpuset; "
+                                    "change the cpumask"
+                                  : strerror(-rc));
+    }
+    snprintf(name, sizeof(name), "reactor-%d", cpu);
+    pthread_setname_np(reactor->thread, name);
+    reactors[reactor_count++] = reactor;
+    return 0;
+}
+
+static void leave_cpus(const cpu_set_t *cpus)
+{
+    cpu_set_t allowed, taken;
+
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) < 0)
+        return;
+    CPU_AND(&taken, &allowed, cpus);
+    CPU_XOR(&allowed, &allowed, &taken);
+    if (CPU_COUNT(&allowed))
+        sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
+int reactors_start(const cpu_set_t *cpus, bool always_poll, struct error *error)
+{
+    ASSERT(reactor_count == 0);
+    if (CPU_COUNT(cpus) > REACTORS_MAX)
+        return fail(error, -EINVAL, "the cpumask names %d CPUs, and the limit is %d",
+                    CPU_COUNT(cpus), REACTORS_MAX);
+    clock_init();
+    poll_before_sleep_ticks = always_poll ? UINT64_MAX : ticks_from_ns(POLL_BEFORE_SLEEP_NS);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        int rc = CPU_ISSET(cpu, cpus) ? start_one(cpu, error) : 0;
+
+        if (rc < 0) {
+            reactors_stop();
+            return rc;
+        }
+    }
+    leave_cpus(cpus);
+    return 0;
+}
+
+void reactors_start_manual(uint64_t (*fake_clock)(void))
+{
+    ASSERT(reactor_count == 0);
+    reactor_self = reactor_new(0);
+    ASSERT(reactor_self);
+    reactor_self->fake_clock = fake_clock;
+    reactor_update_now(reactor_self);
+    reactors[reactor_count++] = reactor_self;
+}
+
+static void stop(void *unused)
+{
+    reactor_self->stopping = true;
+}
+
+void reactors_stop(void)
+{
+    while (reactor_count) {
+        struct reactor *reactor = reactors[reactor_count - 1];
+
+        if (reactor != reactor_self) {
+            reactor_call(reactor, stop, NULL);
+            pthread_join(reactor->thread, NULL);
+        }
+        reactors[--reactor_count] = NULL;
+        reactor_free(reactor);
+    }
+    reactor_self = NULL;
+}
+
+void reactor_send(struct reactor *reactor, struct message *message)
+{
+    mailbox_post(&reactor->mailbox, &message->mail);
+    if (__atomic_load_n(&reactor->sleeping, __ATOMIC_SEQ_CST))
+        eventfd_write(reactor->wake_fd, 1);
+}
+
+struct call {
+    struct message message;
+    void (*function)(void *);
+    void *argument;
+    struct event done;
+};
+
+static void run_call(struct message *message)
+{
+    struct call *call = container_of(message, struct call, message);
+
+    call->function(call->argument);
+    event_signal(&call->done);
+}
+
+void reactor_call(struct reactor *reactor, void (*function)(void *), void *argument)
+{
+    struct call call = {.message.run = run_call, .function = function, .argument = argument};
+
+    if (reactor == reactor_self) {
+        function(argument);
+        return;
+    }
+    ASSERT(!reactor_self);
+    reactor_send(reactor, &call.message);
+    event_wait(&call.done);
+}
+
+void reactor_await(struct event *event)
+{
+    if (!reactor_self) {
+        event_wait(event);
+        return;
+    }
+    ASSERT(!reactor_self->thread);
+    while (!event_is_signalled(event))
+        reactor_turn(reactor_self);
+}
+
+int reactor_watch(struct reactor *reactor, int fd)
+{
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
+
+    return epoll_ctl(reactor->epoll_fd, EPOLL_CTL_ADD, fd, &event) < 0 ? last_errno() : 0;
+}
+
+void reactor_unwatch(struct reactor *reactor, int fd)
+{
+    epoll_ctl(reactor->epoll_fd, EPOLL_CTL_DEL, fd, NULL);
+}
+
+struct placement {
+    struct poller *poller;
+    enum poll_phase phase;
+};
+
+static void link_poller(void *argument)
+{
+    struct placement *placement = argument;
+    struct poller **link = &reactor_self->pollers[placement->phase];
+
+    while (*link)
+        link = &(*link)->next;
+    placement->poller->next = NULL;
+    *link = placement->poller;
+}
+
+static void unlink_poller(void *poller)
+{
+    for (int phase = 0; phase < POLL_PHASES; phase++)
+        for (struct poller **link = &reactor_self->pollers[phase]; *link; link = &(*link)->next)
+            if (*link == poller) {
+                *link = (*link)->next;
+                return;
+            }
+}
+
+void reactor_add_poller(struct reactor *reactor, enum poll_phase phase, struct poller *poller)
+{
+    reactor_call(reactor, link_poller, &(struct placement){poller, phase});
+}
+
+void reactor_remove_poller(struct reactor *reactor, struct poller *poller)
+{
+    reactor_call(reactor, unlink_poller, poller);
+}

@@ -1,0 +1,94 @@
+/*
+ * Reactors: one pinned, polling thread for each core. All I/O runs on them. Code on a reactor
+ * never waits, locks or allocates; other threads reach its data by sending it a message.
+ *
+ * A turn runs the messages, then the pollers phase by phase. After a spell with no work the
+ * reactor asks its pollers whether it may sleep, and waits for a message or a watched descriptor.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <sched.h>
+
+#include "base/error.h"
+#include "base/event.h"
+#include "base/mailbox.h"
+
+#define REACTORS_MAX 64
+#define SLEEP_FOREVER UINT64_MAX
+
+enum poll_phase {
+    POLL_HARVEST,  /* take new requests, and submit them to bdevs */
+    POLL_DEVICE,   /* hand one batch to each device, and reap */
+    POLL_COMPLETE, /* run completions */
+    POLL_PUBLISH,  /* tell the guests */
+    POLL_PHASES,
+};
+
+struct poller {
+    /* Returns how much work it found. */
+    unsigned (*poll)(struct poller *poller);
+    /* Optional. Arranges a wake-up, and returns for how many ticks the reactor may sleep. */
+    uint64_t (*prepare_sleep)(struct poller *poller);
+    /* Optional. Follows each prepare_sleep(), whether or not the reactor slept. */
+    void (*resume)(struct poller *poller);
+    struct poller *next;
+};
+
+/* Belongs to the sender, and must live until `run` has been called. */
+struct message {
+    struct mail mail;
+    void (*run)(struct message *message);
+};
+
+struct reactor {
+    /* Fixed. */
+    unsigned index; /* below reactor_count */
+    int cpu;
+    int epoll_fd, wake_fd;
+    pthread_t thread;
+    uint64_t (*fake_clock)(void);
+
+    /* Written by the reactor alone. */
+    uint64_t now CACHE_ALIGNED; /* ticks, as of the turn's start or of reactor_update_now() */
+    struct poller *pollers[POLL_PHASES];
+    bool stopping;
+    uint64_t busy_ticks, idle_ticks;
+
+    /* Shared with senders. */
+    struct mailbox mailbox CACHE_ALIGNED;
+    bool sleeping;
+};
+
+extern struct reactor *reactors[REACTORS_MAX];
+extern unsigned reactor_count;
+/* NULL on any other thread. */
+extern __thread struct reactor *reactor_self;
+
+/*
+ * Starts a reactor on each of `cpus`. The caller, and the threads that it starts from then on,
+ * keep to the remaining CPUs, if there are any.
+ */
+int reactors_start(const cpu_set_t *cpus, bool always_poll, struct error *error);
+/* For tests: the calling thread becomes the only reactor, and calls reactor_turn() itself. */
+void reactors_start_manual(uint64_t (*fake_clock)(void));
+void reactors_stop(void);
+
+/* Any thread. Messages from one thread run in the order sent. */
+void reactor_send(struct reactor *reactor, struct message *message);
+/* Runs `function` on the reactor and waits for it. Not from another reactor. */
+void reactor_call(struct reactor *reactor, void (*function)(void *), void *argument);
+/* Waits for what a reactor will signal. Not on a reactor, except a manual one, which it turns. */
+void reactor_await(struct event *event);
+
+/* Any thread. Each time that `fd` becomes readable, or is signalled again, the reactor wakes. */
+int reactor_watch(struct reactor *reactor, int fd);
+void reactor_unwatch(struct reactor *reactor, int fd);
+
+/* Any thread but another reactor, and not from a poller. They wait until it is done. */
+void reactor_add_poller(struct reactor *reactor, enum poll_phase phase, struct poller *poller);
+void reactor_remove_poller(struct reactor *reactor, struct poller *poller);
+
+/* On the reactor. */
+unsigned reactor_turn(struct reactor *reactor);
+uint64_t reactor_update_now(struct reactor *reactor);

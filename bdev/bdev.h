@@ -1,0 +1,122 @@
+/*
+ * Block devices: what one is, and their registry. Requests are in bdev/io.h.
+ *
+ * Every function here needs the control lock (base/control.h). A bdev's fields are fixed while
+ * it is registered, except `size`, which can grow, and its list of users.
+ */
+#pragma once
+
+#include <uuid/uuid.h>
+
+#include "base/name.h"
+#include "bdev/io.h"
+#include "bdev/stats.h"
+
+#define BDEV_HEIGHTS 5 /* the most bdevs in one stack */
+#define BDEV_SIZE_MAX BIT(60)
+#define BDEVS_MAX 16384
+
+/* All that a back end or a layer provides. */
+struct bdev_ops {
+    const char *kind;    /* "null" */
+    const char *product; /* "Null disk" */
+    /*
+     * On a reactor. The request is in range, is not empty unless it is a flush, and keeps to the
+     * bdev's limits. Every operation and BDEV_FUA must be served. Ends in bdev_complete() or
+     * bdev_forward(), now or later.
+     */
+    void (*submit)(struct bdev *bdev, struct bdev_io *io);
+    /* Frees the bdev, which has no users and no requests left. */
+    void (*destroy)(struct bdev *bdev);
+};
+
+/*
+ * What `submit` can take. The splitter cuts up or bounces all else. 0 means no limit; alignments
+ * and boundaries are powers of two, and byte counts are whole blocks.
+ */
+struct bdev_limits {
+    uint32_t max_transfer_bytes; /* read, write */
+    uint32_t max_segments;
+    uint32_t address_alignment; /* of each segment; at most 4096 */
+    uint32_t length_alignment;  /* of each segment; at most a block */
+    uint32_t joint_alignment;   /* segments meet only at such addresses, as NVMe's PRPs do */
+    uint32_t boundary_bytes;    /* no request crosses a multiple of this */
+    uint64_t max_discard_bytes;
+    uint64_t max_zeroes_bytes;
+    bool zeroes_by_writing; /* turn write-zeroes into writes */
+};
+
+enum bdev_claim {
+    BDEV_CLAIM_EXCLUSIVE,
+    BDEV_CLAIM_READ, /* beside other readers */
+};
+
+/* Whoever sends requests to a bdev: a controller, or a layer on top of it. */
+struct bdev_user {
+    const char *name; /* for messages: "controller 'vm1'" */
+    enum bdev_claim claim;
+    /* The bdev is going. Must end its requests and call bdev_close() before it returns. */
+    void (*removed)(struct bdev_user *user);
+    /* Optional. The bdev has grown. */
+    void (*resized)(struct bdev_user *user);
+
+    struct bdev *bdev; /* set while it is open */
+    TAILQ_ENTRY(bdev_user) link;
+};
+
+struct bdev {
+    /* Set by the creator before bdev_register(). Reactors read these. */
+    const struct bdev_ops *ops;
+    uint64_t size; /* whole blocks */
+    uint32_t block_size;
+    bool read_only;
+    uint8_t height; /* 0 for a back end; a layer's is set by bdev_inherit() */
+    struct bdev_limits limits;
+    uint32_t physical_block_size; /* 0: the same as block_size */
+
+    /* Set by bdev_register(). */
+    bool has_limits;
+    struct bdev_stats *stats; /* one for each reactor */
+    char name[NAME_BYTES];
+    uuid_t uuid;
+    TAILQ_HEAD(, bdev_user) users;
+    TAILQ_ENTRY(bdev) link;
+};
+
+/* In order of creation, so a layer comes after its base. */
+extern TAILQ_HEAD(bdev_list, bdev) bdevs;
+#define bdev_foreach(bdev) TAILQ_FOREACH (bdev, &bdevs, link)
+
+/* After reactors_start(). */
+void bdevs_start(void);
+/* Before reactors_stop(). Removes every bdev. */
+void bdevs_stop(void);
+
+/* Whether a new bdev could have this name. Lets a creator refuse before it does costly work. */
+int bdev_check_name(const char *name, struct error *error);
+int bdev_check_block_size(uint64_t block_size, struct error *error);
+
+/* Gives a layer its base's block sizes, its read-only state and a height above it. */
+int bdev_inherit(struct bdev *layer, const struct bdev *base, struct error *error);
+
+/*
+ * On failure the bdev is still the caller's. With no `uuid`, one is derived from the kind and
+ * name, so that a guest sees the same identity after a restart.
+ */
+int bdev_register(struct bdev *bdev, const char *name, const uuid_t uuid, struct error *error);
+/* Takes the bdev from its users, which waits for their requests, and destroys it. */
+void bdev_remove(struct bdev *bdev);
+/* Refuses to shrink. */
+int bdev_grow(struct bdev *bdev, uint64_t size, struct error *error);
+
+/* By name or UUID. NULL, with `error` filled unless it is NULL, when there is none. */
+struct bdev *bdev_find(const char *name, struct error *error);
+
+int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error);
+void bdev_close(struct bdev_user *user);
+
+/* Any thread. */
+static inline uint64_t bdev_size(const struct bdev *bdev)
+{
+    return load_acquire(&bdev->size);
+}

@@ -1,0 +1,28 @@
+/* Bdevs over a file or a kernel block device. These need the control lock. */
+#pragma once
+
+#include "bdev/bdev.h"
+
+struct bdev_file_options {
+    const char *name;
+    const unsigned char *uuid; /* may be NULL */
+    const char *path;
+    uint32_t block_size; /* 0: the smallest that the file can do directly */
+    bool read_only;
+};
+
+extern const struct bdev_ops bdev_uring_ops;
+int bdev_uring_create(const struct bdev_file_options *options, struct bdev **created,
+                      struct error *error);
+
+extern const struct bdev_ops bdev_aio_ops;
+int bdev_aio_create(const struct bdev_file_options *options, struct bdev **created,
+                    struct error *error);
+
+/* The rest are for a bdev of either kind. */
+
+/* Takes on the file's present size. */
+int bdev_file_rescan(struct bdev *bdev, struct error *error);
+const char *bdev_file_path(const struct bdev *bdev);
+/* False where the file system has no direct I/O, and the page cache is used. */
+bool bdev_file_is_direct(const struct bdev *bdev);

@@ -1,0 +1,122 @@
+/*
+ * A block request, and its way down a stack of bdevs and back. On reactors only, and a request
+ * stays on the reactor that submitted it. Offsets and lengths are bytes.
+ *
+ * One object serves the whole way: a layer changes `offset` in place and passes it on. What has
+ * to happen on the way back is kept in a small stack of frames.
+ */
+#pragma once
+
+#include <sys/uio.h>
+
+#include "base/reactor.h"
+
+#define BDEV_IO_FRAMES 10
+
+enum bdev_op {
+    BDEV_READ,
+    BDEV_WRITE,
+    BDEV_FLUSH,   /* makes every completed write durable; offset and length are 0 */
+    BDEV_DISCARD, /* leaves the range with its old contents, zeros, or a mix */
+    BDEV_WRITE_ZEROES,
+    BDEV_OPS,
+};
+
+enum bdev_io_flag {
+    BDEV_FUA = 1,       /* write, write-zeroes: durable before it completes */
+    BDEV_MAY_UNMAP = 2, /* write-zeroes: may free the space */
+};
+
+struct bdev;
+struct bdev_io;
+
+/*
+ * Runs on the way back, with io->status set. Returns true to let the request go on upward, or
+ * false to keep it, and then pass it down again or call bdev_complete().
+ */
+typedef bool bdev_return_fn(struct bdev_io *io, void *context);
+
+struct bdev_frame {
+    bdev_return_fn *function; /* NULL: `context` is the statistics to count the request in */
+    void *context;
+};
+
+struct bdev_io {
+    /* Set by the submitter. `offset` does not survive; the rest and the iovecs do. */
+    uint8_t op;
+    uint8_t flags;
+    uint8_t depth; /* frames in use; not for the submitter */
+    uint32_t iov_count;
+    const struct iovec *iov; /* read, write: exactly `length` bytes, at any alignment */
+    uint64_t offset, length;
+    void (*done)(struct bdev_io *io);
+
+    int status; /* 0 or a negative errno */
+    uint64_t start_ticks;
+    struct bdev_io *next; /* for whoever holds the request */
+    struct bdev_frame frames[BDEV_IO_FRAMES];
+
+    /* For whichever layer holds the request; lost when it is passed on. */
+    uint64_t scratch[6];
+};
+
+/* The holder's view of io->scratch. */
+#define bdev_io_scratch(io, type)                                                                  \
+    ({                                                                                             \
+        _Static_assert(sizeof(type) <= sizeof((io)->scratch), "scratch is too small");             \
+        (type *)(io)->scratch;                                                                     \
+    })
+
+/* First in, first out. Starts as all zeros. */
+struct bdev_io_list {
+    struct bdev_io *first, *last;
+};
+
+static inline void bdev_io_list_push(struct bdev_io_list *list, struct bdev_io *io)
+{
+    io->next = NULL;
+    if (list->first)
+        list->last->next = io;
+    else
+        list->first = io;
+    list->last = io;
+}
+
+static inline struct bdev_io *bdev_io_list_pop(struct bdev_io_list *list)
+{
+    struct bdev_io *io = list->first;
+
+    if (io)
+        list->first = io->next;
+    return io;
+}
+
+/*
+ * Starts a request. io->done() follows later, never from inside this call. A range that is
+ * outside the bdev or not in whole blocks gives -ERANGE, and a change to a read-only one -EROFS.
+ * A request never fails for lack of room: it waits.
+ */
+void bdev_submit(struct bdev *bdev, struct bdev_io *io);
+
+/* For layers: passes a request on to the bdev below. */
+void bdev_forward(struct bdev *base, struct bdev_io *io);
+
+/* For layers: has `function` called when the request comes back. Once for each layer. */
+static inline void bdev_on_return(struct bdev_io *io, bdev_return_fn *function, void *context)
+{
+    ASSERT(io->depth < BDEV_IO_FRAMES);
+    io->frames[io->depth++] = (struct bdev_frame){function, context};
+}
+
+/* For layers and back ends: ends a request. It goes back up in this turn's completion phase. */
+void bdev_complete(struct bdev_io *io, int status);
+
+const char *bdev_op_name(enum bdev_op op);
+
+/* Off the reactors: submits a request through one of them, and returns its status. */
+int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t offset,
+                 uint64_t length, void *buffer);
+
+/* For bdev.c. */
+void bdev_io_start(void);
+void bdev_io_stop(void);

@@ -1,0 +1,42 @@
+/* A bdev's counters and latency histogram. Each reactor counts in a copy of its own. */
+#pragma once
+
+#include "base/histogram.h"
+#include "bdev/io.h"
+
+/* Requests that failed count in `errors` alone. */
+struct bdev_counters {
+    uint64_t ops, bytes, latency_ticks, errors;
+};
+
+struct bdev_stats {
+    struct bdev_counters op[BDEV_OPS];
+    struct histogram latency_ticks;
+} CACHE_ALIGNED;
+
+/* On the reactor that owns `stats`. */
+static inline void bdev_stats_count(struct bdev_stats *stats, const struct bdev_io *io,
+                                    uint64_t now)
+{
+    struct bdev_counters *counters = &stats->op[io->op];
+    uint64_t latency = now - io->start_ticks;
+
+    if (unlikely(io->status)) {
+        counter_add(&counters->errors, 1);
+        return;
+    }
+    counter_add(&counters->ops, 1);
+    counter_add(&counters->bytes, io->length);
+    counter_add(&counters->latency_ticks, latency);
+    histogram_add(&stats->latency_ticks, latency);
+}
+
+enum bdev_stats_part {
+    BDEV_STATS_COUNTERS = 1,
+    BDEV_STATS_ERRORS = 2,
+    BDEV_STATS_HISTOGRAM = 4,
+    BDEV_STATS_ALL = 7,
+};
+
+/* Off the reactors. Sums all copies, and clears the parts in `reset` with no request missed. */
+void bdev_stats_collect(struct bdev *bdev, struct bdev_stats *sum, unsigned reset);
