@@ -2,13 +2,15 @@
 
 from typing import TypeVar
 
-from ringway.connection import Connection
+from ringway.methods.bdev import BdevMethods
+from ringway.methods.framework import FrameworkMethods
+from ringway.methods.vhost import VhostMethods
 
 _Self = TypeVar("_Self", bound="Client")
 
 
-class Client(Connection):
-    """A connection to ringwayd. `call` reaches any method."""
+class Client(BdevMethods, VhostMethods, FrameworkMethods):
+    """A connection to ringwayd. Methods have their RPC names, and `call` reaches any other."""
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -62,6 +62,11 @@ class Connection:
             self._socket.close()
             self._socket = None
 
+    def _invoke(self, method: str, /, **params: object) -> Any:
+        """Call a method with the parameters that are not None."""
+        given = {name: value for name, value in params.items() if value is not None}
+        return self.call(method, **given)
+
     def _exchange(self, request: dict[str, Any]) -> dict[str, Any]:
         text = json.dumps(request, allow_nan=False).encode()
         deadline = None if self.timeout is None else time.monotonic() + self.timeout
@@ -138,7 +143,7 @@ def _receive(sock: socket.socket, deadline: float | None) -> Any:
         if not piece:
             raise EOFError
         text += piece
-        if text[:64].lstrip()[:1] not in (b"", b"{"):
+        if bytes(text[:64]).lstrip()[:1] not in (b"", b"{"):
             return None
         if piece.rstrip().endswith(b"}"):
             try:

@@ -1,0 +1,1 @@
+"""Typed RPC methods, one module an area. ringway.Client has them all."""

@@ -1,0 +1,49 @@
+"""The vhost_* methods. An option left at None takes the daemon's default."""
+
+from ringway.connection import Connection
+from ringway.results import Controller
+
+
+class VhostMethods(Connection):
+    """Controllers, each of which is one vhost-user socket."""
+
+    def vhost_create_blk_controller(
+        self,
+        ctrlr: str,
+        dev_name: str,
+        *,
+        cpumask: str | None = None,
+        readonly: bool | None = None,
+        packed_ring: bool | None = None,
+        write_through: bool | None = None,
+    ) -> None:
+        """Serve the bdev `dev_name` on a socket named `ctrlr`."""
+        self._invoke(
+            "vhost_create_blk_controller",
+            ctrlr=ctrlr,
+            dev_name=dev_name,
+            cpumask=cpumask,
+            readonly=readonly,
+            packed_ring=packed_ring,
+            write_through=write_through,
+        )
+
+    def vhost_delete_controller(self, ctrlr: str) -> None:
+        """Remove a controller. It fails with -EBUSY while a VM is connected."""
+        self._invoke("vhost_delete_controller", ctrlr=ctrlr)
+
+    def vhost_get_controllers(self, name: str | None = None) -> list[Controller]:
+        """Describe all controllers, or one."""
+        result: list[Controller] = self._invoke("vhost_get_controllers", name=name)
+        return result
+
+    def vhost_controller_set_coalescing(
+        self, ctrlr: str, delay_base_us: int, iops_threshold: int
+    ) -> None:
+        """Delay interrupts on queues busier than `iops_threshold`. A delay of 0 turns it off."""
+        self._invoke(
+            "vhost_controller_set_coalescing",
+            ctrlr=ctrlr,
+            delay_base_us=delay_base_us,
+            iops_threshold=iops_threshold,
+        )

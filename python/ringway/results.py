@@ -1,0 +1,97 @@
+"""The shapes of RPC results. They are plain dicts, and a newer daemon may add keys."""
+
+from typing import Any, TypedDict
+
+
+class Bdev(TypedDict):
+    name: str
+    aliases: list[str]
+    product_name: str
+    block_size: int
+    num_blocks: int
+    uuid: str
+    assigned_rate_limits: dict[str, int]
+    claimed: bool
+    supported_io_types: dict[str, bool]
+    driver_specific: dict[str, Any]
+
+
+class BdevCounters(TypedDict):
+    name: str
+    bytes_read: int
+    num_read_ops: int
+    bytes_written: int
+    num_write_ops: int
+    bytes_unmapped: int
+    num_unmap_ops: int
+    read_latency_ticks: int
+    write_latency_ticks: int
+    unmap_latency_ticks: int
+
+
+class IoStat(TypedDict):
+    """`tick_rate` is ticks a second."""
+
+    tick_rate: int
+    ticks: int
+    bdevs: list[BdevCounters]
+
+
+class Histogram(TypedDict):
+    """`histogram` holds SPDK's buckets in base64; `percentiles_us` sums them up."""
+
+    histogram: str
+    granularity: int
+    min_range: int
+    max_range: int
+    tsc_rate: int
+    count: int
+    percentiles_us: dict[str, float]
+
+
+class BlockBackend(TypedDict):
+    """`bdev` is None once the bdev has been deleted."""
+
+    readonly: bool
+    bdev: str | None
+
+
+class ControllerBackend(TypedDict, total=False):
+    block: BlockBackend
+
+
+class Controller(TypedDict):
+    ctrlr: str
+    cpumask: str
+    delay_base_us: int
+    iops_threshold: int
+    socket: str
+    sessions: list[dict[str, Any]]
+    backend_specific: ControllerBackend
+
+
+class Subsystem(TypedDict):
+    subsystem: str
+    depends_on: list[str]
+
+
+class _Call(TypedDict):
+    method: str
+
+
+class ConfigEntry(_Call, total=False):
+    params: dict[str, Any]
+
+
+class Reactor(TypedDict):
+    lcore: int
+
+
+class Reactors(TypedDict):
+    tick_rate: int
+    reactors: list[Reactor]
+
+
+class Version(TypedDict):
+    version: str
+    fields: dict[str, int | str]
