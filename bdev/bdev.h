@@ -76,7 +76,8 @@ struct bdev {
 
     /* Set by bdev_register(). */
     bool has_limits;
-    struct bdev_stats *stats; /* one for each reactor */
+    struct bdev_stats *stats;      /* one for each reactor */
+    struct splitter_share *shares; /* likewise, with has_limits */
     char name[NAME_BYTES];
     uuid_t uuid;
     TAILQ_HEAD(, bdev_user) users;

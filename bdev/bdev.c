@@ -1,0 +1,208 @@
+#include "bdev/bdev.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "bdev/splitter.h"
+
+#define BLOCK_SIZE_MIN 512
+#define BLOCK_SIZE_MAX 65536
+
+struct bdev_list bdevs = TAILQ_HEAD_INITIALIZER(bdevs);
+static unsigned bdev_count;
+
+/* Guests know their disks by UUIDs derived from this one. It must never change. */
+UUID_DEFINE(uuid_namespace, 0x5c, 0x1e, 0x7b, 0x42, 0x9a, 0x63, 0x4d, 0x0f, 0xb1, 0x57, 0x26, 0xe8,
+            0xd4, 0x90, 0x3a, 0xc5);
+
+void bdevs_start(void)
+{
+    bdev_io_start();
+    splitter_start();
+}
+
+void bdevs_stop(void)
+{
+    while (!TAILQ_EMPTY(&bdevs))
+        bdev_remove(TAILQ_LAST(&bdevs, bdev_list));
+    splitter_stop();
+    bdev_io_stop();
+}
+
+static struct bdev *find_by_uuid(const uuid_t uuid)
+{
+    struct bdev *bdev;
+
+    bdev_foreach (bdev)
+        if (memcmp(bdev->uuid, uuid, sizeof(uuid_t)) == 0)
+            return bdev;
+    return NULL;
+}
+
+struct bdev *bdev_find(const char *name, struct error *error)
+{
+    struct bdev *bdev;
+    uuid_t uuid;
+
+    bdev_foreach (bdev)
+        if (strcmp(bdev->name, name) == 0)
+            return bdev;
+    bdev = uuid_parse(name, uuid) == 0 ? find_by_uuid(uuid) : NULL;
+    if (!bdev && error)
+        error_format(error, -ENODEV, "there is no bdev '%.140s'; bdev_get_bdevs lists them", name);
+    return bdev;
+}
+
+int bdev_check_name(const char *name, struct error *error)
+{
+    int rc = name_check("bdev", name, error);
+
+    if (rc < 0)
+        return rc;
+    if (bdev_find(name, NULL))
+        return fail(error, -EEXIST, "there is already a bdev '%s'; choose another name", name);
+    if (bdev_count == BDEVS_MAX)
+        return fail(error, -ENOSPC, "cannot add bdev '%s': the limit is %d bdevs", name, BDEVS_MAX);
+    return 0;
+}
+
+int bdev_check_block_size(uint64_t block_size, struct error *error)
+{
+    if (!is_power_of_two(block_size) || block_size < BLOCK_SIZE_MIN || block_size > BLOCK_SIZE_MAX)
+        return fail(error, -EINVAL, "block_size %lu is not a power of two from %d to %d",
+                    block_size, BLOCK_SIZE_MIN, BLOCK_SIZE_MAX);
+    return 0;
+}
+
+int bdev_inherit(struct bdev *layer, const struct bdev *base, struct error *error)
+{
+    if (base->height + 1 == BDEV_HEIGHTS)
+        return fail(error, -EINVAL, "cannot build on bdev '%s': a stack holds at most %d bdevs",
+                    base->name, BDEV_HEIGHTS);
+    layer->height = base->height + 1;
+    layer->block_size = base->block_size;
+    layer->physical_block_size = base->physical_block_size;
+    layer->read_only = base->read_only;
+    return 0;
+}
+
+static int check_size(const struct bdev *bdev, const char *name, uint64_t size, struct error *error)
+{
+    if (size == 0 || size > BDEV_SIZE_MAX || size % bdev->block_size)
+        return fail(error, -EINVAL,
+                    "bdev '%s' cannot have %lu bytes: it takes whole blocks of %u bytes, up to "
+                    "1 EiB",
+                    name, size, bdev->block_size);
+    return 0;
+}
+
+static int check_geometry(const struct bdev *bdev, const char *name, struct error *error)
+{
+    uint32_t physical = bdev->physical_block_size;
+    int rc = bdev_check_block_size(bdev->block_size, error);
+
+    if (rc < 0)
+        return rc;
+    if (!is_power_of_two(physical) || physical < bdev->block_size || physical > MIB)
+        return fail(error, -EINVAL,
+                    "physical_block_size %u is not a power of two from block_size (%u) to 1 MiB",
+                    physical, bdev->block_size);
+    return check_size(bdev, name, bdev->size, error);
+}
+
+static int choose_uuid(struct bdev *bdev, const char *name, const uuid_t uuid, struct error *error)
+{
+    char seed[NAME_BYTES + 32];
+
+    if (uuid && !uuid_is_null(uuid))
+        uuid_copy(bdev->uuid, uuid);
+    else
+        uuid_generate_sha1(bdev->uuid, uuid_namespace, seed,
+                           snprintf(seed, sizeof(seed), "%s/%s", bdev->ops->kind, name));
+
+    struct bdev *twin = find_by_uuid(bdev->uuid);
+    if (twin)
+        return fail(error, -EEXIST, "bdev '%s' already has the uuid that '%s' would get",
+                    twin->name, name);
+    return 0;
+}
+
+int bdev_register(struct bdev *bdev, const char *name, const uuid_t uuid, struct error *error)
+{
+    int rc;
+
+    if (!bdev->physical_block_size)
+        bdev->physical_block_size = bdev->block_size;
+    if ((rc = bdev_check_name(name, error)) < 0 || (rc = check_geometry(bdev, name, error)) < 0 ||
+        (rc = choose_uuid(bdev, name, uuid, error)) < 0)
+        return rc;
+
+    bdev->stats = pages_alloc(reactor_count * sizeof(*bdev->stats));
+    if (!bdev->stats)
+        return fail(error, -ENOMEM, "no memory is left for bdev '%s'", name);
+    splitter_attach(bdev);
+    snprintf(bdev->name, sizeof(bdev->name), "%s", name);
+    TAILQ_INIT(&bdev->users);
+    TAILQ_INSERT_TAIL(&bdevs, bdev, link);
+    bdev_count++;
+    return 0;
+}
+
+void bdev_remove(struct bdev *bdev)
+{
+    struct bdev_user *user;
+
+    while ((user = TAILQ_FIRST(&bdev->users))) {
+        log_info("bdev '%s' is being taken from %s", bdev->name, user->name);
+        user->removed(user);
+        ASSERT(TAILQ_FIRST(&bdev->users) != user);
+    }
+    TAILQ_REMOVE(&bdevs, bdev, link);
+    bdev_count--;
+    splitter_detach(bdev);
+    pages_free(bdev->stats, reactor_count * sizeof(*bdev->stats));
+    bdev->ops->destroy(bdev);
+}
+
+int bdev_grow(struct bdev *bdev, uint64_t size, struct error *error)
+{
+    struct bdev_user *user;
+
+    if (size < bdev->size)
+        return fail(
+            error, -EINVAL,
+            "bdev '%s' cannot shrink from %lu to %lu bytes: a guest's data would be cut off",
+            bdev->name, bdev->size, size);
+    int rc = check_size(bdev, bdev->name, size, error);
+    if (rc < 0 || size == bdev->size)
+        return rc;
+
+    log_info("bdev '%s' grows from %lu to %lu bytes", bdev->name, bdev->size, size);
+    store_release(&bdev->size, size);
+    TAILQ_FOREACH (user, &bdev->users, link)
+        if (user->resized)
+            user->resized(user);
+    return 0;
+}
+
+int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error)
+{
+    struct bdev_user *other = TAILQ_FIRST(&bdev->users);
+
+    ASSERT(!user->bdev);
+    if (other && (user->claim == BDEV_CLAIM_EXCLUSIVE || other->claim != user->claim))
+        return fail(error, -EBUSY, "bdev '%s' is claimed by %s; delete that first", bdev->name,
+                    other->name);
+    user->bdev = bdev;
+    TAILQ_INSERT_TAIL(&bdev->users, user, link);
+    return 0;
+}
+
+void bdev_close(struct bdev_user *user)
+{
+    if (user->bdev)
+        TAILQ_REMOVE(&user->bdev->users, user, link);
+    user->bdev = NULL;
+}

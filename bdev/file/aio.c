@@ -1,0 +1,132 @@
+/* File bdevs on libaio: one context on each reactor, and one submit call a turn. */
+#include <libaio.h>
+
+#include "base/clock.h"
+#include "bdev/file/engine.h"
+
+#define DEPTH 1024
+#define BATCH 128
+/* An eventfd would cost every request something. Slow ones are looked for this often instead. */
+#define NAP_NS (200 * NS_PER_US)
+
+struct context {
+    io_context_t aio;
+    struct poller poller;
+    struct bdev_io_list waiting;
+    unsigned in_flight;
+} CACHE_ALIGNED;
+
+static struct context contexts[REACTORS_MAX];
+
+static void aio_submit(struct bdev *bdev, struct bdev_io *io)
+{
+    struct file_bdev *file = file_of(bdev);
+
+    /* Without direct I/O, io_submit() would do the whole transfer before it returned. */
+    if (unlikely(io->op == BDEV_DISCARD || io->op == BDEV_WRITE_ZEROES || !file->backing.direct)) {
+        file_worker_submit(file, io);
+        return;
+    }
+    *file_of_io(io) = file;
+    bdev_io_list_push(&contexts[reactor_self->index].waiting, io);
+}
+
+static void prepare(struct iocb *iocb, struct bdev_io *io)
+{
+    int fd = (*file_of_io(io))->backing.fd;
+
+    if (io->op == BDEV_FLUSH)
+        io_prep_fdsync(iocb, fd);
+    else if (io->op == BDEV_READ)
+        io_prep_preadv(iocb, fd, io->iov, io->iov_count, io->offset);
+    else
+        io_prep_pwritev2(iocb, fd, io->iov, io->iov_count, io->offset, file_rw_flags(io));
+    iocb->data = io;
+}
+
+static unsigned submit_waiting(struct context *context)
+{
+    struct iocb iocbs[BATCH], *pointers[BATCH]; /* the kernel copies them during the call */
+    unsigned count = 0, room = MIN(BATCH, DEPTH - context->in_flight);
+
+    for (struct bdev_io *io = context->waiting.first; io && count < room; io = io->next, count++) {
+        prepare(&iocbs[count], io);
+        pointers[count] = &iocbs[count];
+    }
+    if (count == 0)
+        return 0;
+
+    int taken = io_submit(context->aio, count, pointers);
+    if (taken < 0) {
+        /* The error belongs to the first request. The worker serves it, or finds the cause. */
+        struct bdev_io *io = bdev_io_list_pop(&context->waiting);
+
+        file_worker_submit(*file_of_io(io), io);
+        return 1;
+    }
+    for (int i = 0; i < taken; i++)
+        bdev_io_list_pop(&context->waiting);
+    context->in_flight += taken;
+    return taken;
+}
+
+static unsigned aio_poll(struct poller *poller)
+{
+    struct context *context = container_of(poller, struct context, poller);
+    unsigned submitted = context->waiting.first ? submit_waiting(context) : 0;
+    struct io_event events[BATCH];
+
+    if (!context->in_flight)
+        return submitted;
+    int reaped = io_getevents(context->aio, 0, BATCH, events, &(struct timespec){0});
+    if (reaped <= 0)
+        return submitted;
+    for (int i = 0; i < reaped; i++) {
+        struct bdev_io *io = events[i].data;
+
+        file_complete(*file_of_io(io), io, (long)events[i].res);
+    }
+    context->in_flight -= reaped;
+    return submitted + reaped;
+}
+
+static uint64_t aio_prepare_sleep(struct poller *poller)
+{
+    struct context *context = container_of(poller, struct context, poller);
+
+    if (context->in_flight)
+        return ticks_from_ns(NAP_NS);
+    return context->waiting.first ? 0 : SLEEP_FOREVER;
+}
+
+static int aio_start(struct reactor *reactor, struct error *error)
+{
+    struct context *context = &contexts[reactor->index];
+
+    *context = (struct context){.poller = {.poll = aio_poll, .prepare_sleep = aio_prepare_sleep}};
+    int rc = io_setup(DEPTH, &context->aio);
+    if (rc < 0)
+        return fail(error, rc, "cannot set up libaio; each reactor needs %d of fs.aio-max-nr",
+                    DEPTH);
+    reactor_add_poller(reactor, POLL_DEVICE, &context->poller);
+    return 0;
+}
+
+static void aio_stop(struct reactor *reactor)
+{
+    struct context *context = &contexts[reactor->index];
+
+    reactor_remove_poller(reactor, &context->poller);
+    ASSERT(!context->in_flight);
+    io_destroy(context->aio);
+}
+
+const struct bdev_ops bdev_aio_ops = {"aio", "AIO disk", aio_submit, file_destroy};
+
+int bdev_aio_create(const struct bdev_file_options *options, struct bdev **created,
+                    struct error *error)
+{
+    static struct file_engine engine = {&bdev_aio_ops, aio_start, aio_stop};
+
+    return file_create(&engine, options, created, error);
+}

@@ -1,0 +1,169 @@
+#include "bdev/file/backing.h"
+
+#include <fcntl.h>
+#include <glob.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "base/log.h"
+
+static int open_file(struct backing *backing, bool read_only, struct error *error)
+{
+    const char *path = backing->path;
+    struct stat status;
+
+    /* Looked at first, because merely opening a FIFO or a tape has effects. */
+    if (stat(path, &status) < 0)
+        return fail(error, last_errno(), "cannot open '%s'", path);
+    backing->is_device = S_ISBLK(status.st_mode);
+    if (!backing->is_device && !S_ISREG(status.st_mode))
+        return fail(error, -EINVAL, "'%s' is neither a regular file nor a block device", path);
+
+    /* On a block device, O_EXCL is refused while the kernel or another process has claimed it. */
+    int flags = O_CLOEXEC | (read_only ? O_RDONLY : O_RDWR) | (backing->is_device ? O_EXCL : 0);
+    backing->fd = open(path, flags | O_DIRECT);
+    backing->direct = backing->fd >= 0;
+    if (backing->fd < 0 && errno == EINVAL)
+        backing->fd = open(path, flags);
+    if (backing->fd < 0 && errno == EBUSY)
+        return fail(error, -EBUSY,
+                    "'%s' or a partition of it is mounted, or is held by swap, LVM, RAID, another "
+                    "bdev or another program; release it first",
+                    path);
+    if (backing->fd < 0)
+        return fail(error, last_errno(), "cannot open '%s' for %s as user %d", path,
+                    read_only ? "reading" : "writing", (int)geteuid());
+
+    int device_read_only = 0;
+    if (backing->is_device && !read_only && ioctl(backing->fd, BLKROGET, &device_read_only) == 0 &&
+        device_read_only)
+        return fail(error, -EROFS, "'%s' is write-protected; set readonly", path);
+    return 0;
+}
+
+/* The two kinds of lock do not see each other. QEMU uses the second, and most tools the first. */
+static int lock_file(const struct backing *backing, bool read_only, struct error *error)
+{
+    struct flock whole = {.l_type = read_only ? F_RDLCK : F_WRLCK, .l_whence = SEEK_SET};
+
+    if (flock(backing->fd, (read_only ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0 &&
+        fcntl(backing->fd, F_OFD_SETLK, &whole) == 0)
+        return 0;
+    if (errno == EAGAIN || errno == EACCES)
+        return fail(error, -EBUSY,
+                    "'%s' is locked by another bdev or another program; lslocks shows which",
+                    backing->path);
+    return fail(error, last_errno(), "cannot lock '%s'", backing->path);
+}
+
+static bool is_mounted_loop_of(const char *attribute, const struct stat *file, char *device,
+                               size_t size)
+{
+    const char *name = attribute + strlen("/sys/block/");
+    char path[PATH_MAX];
+    struct stat other;
+
+    if (read_line(attribute, path, sizeof(path)) < 0 || stat(path, &other) < 0 ||
+        other.st_dev != file->st_dev || other.st_ino != file->st_ino)
+        return false;
+    snprintf(device, size, "/dev/%.*s", (int)strcspn(name, "/"), name);
+
+    /* One that we may not open could be mounted, too. */
+    int fd = open(device, O_RDONLY | O_EXCL | O_CLOEXEC);
+    bool mounted = fd < 0;
+    close_fd(&fd);
+    return mounted;
+}
+
+/* A loop device takes no lock on its file. */
+static int refuse_loop_mount(const struct backing *backing, const struct stat *file,
+                             struct error *error)
+{
+    char device[64];
+    glob_t loops;
+    int rc = 0;
+
+    if (glob("/sys/block/loop*/loop/backing_file", 0, NULL, &loops) != 0)
+        return 0;
+    for (size_t i = 0; i < loops.gl_pathc && rc == 0; i++)
+        if (is_mounted_loop_of(loops.gl_pathv[i], file, device, sizeof(device)))
+            rc = fail(error, -EBUSY, "'%s' is mounted or in use through %s; release it first",
+                      backing->path, device);
+    globfree(&loops);
+    return rc;
+}
+
+static uint32_t file_sector_bytes(int fd, const struct stat *file)
+{
+#ifdef STATX_DIOALIGN
+    struct statx status;
+
+    if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 &&
+        (status.stx_mask & STATX_DIOALIGN) && status.stx_dio_offset_align)
+        return MAX(status.stx_dio_offset_align, status.stx_dio_mem_align);
+#endif
+    /* Before Linux 6.1, ask the disk under the file system, or the one that has the partition. */
+    for (int partition = 0; partition < 2; partition++) {
+        char path[96], line[16];
+
+        snprintf(path, sizeof(path), "/sys/dev/block/%u:%u/%squeue/logical_block_size",
+                 major(file->st_dev), minor(file->st_dev), partition ? "../" : "");
+        if (read_line(path, line, sizeof(line)) == 0)
+            return strtoul(line, NULL, 10);
+    }
+    return 0;
+}
+
+static int inspect(struct backing *backing, struct error *error)
+{
+    struct stat file;
+
+    if (fstat(backing->fd, &file) < 0 ||
+        (backing->is_device &&
+         (ioctl(backing->fd, BLKSSZGET, &backing->sector_bytes) < 0 ||
+          ioctl(backing->fd, BLKPBSZGET, &backing->physical_sector_bytes) < 0)))
+        return fail(error, last_errno(), "cannot inspect '%s'", backing->path);
+    if (!backing->is_device && backing->direct)
+        backing->sector_bytes = file_sector_bytes(backing->fd, &file);
+    backing->sector_bytes = MAX(backing->sector_bytes, 512);
+    if (!backing->direct)
+        log_warning("the file system of '%s' has no direct I/O: the page cache is used",
+                    backing->path);
+    return refuse_loop_mount(backing, &file, error);
+}
+
+int backing_open(struct backing *backing, const char *path, bool read_only, struct error *error)
+{
+    int rc;
+
+    *backing = (struct backing){.path = must_strdup(path), .fd = -1};
+    if ((rc = open_file(backing, read_only, error)) < 0 ||
+        (rc = lock_file(backing, read_only, error)) < 0 || (rc = inspect(backing, error)) < 0)
+        backing_close(backing);
+    return rc;
+}
+
+void backing_close(struct backing *backing)
+{
+    close_fd(&backing->fd);
+    free(backing->path);
+    backing->path = NULL;
+}
+
+int backing_size(const struct backing *backing, uint64_t *bytes, struct error *error)
+{
+    off_t end = lseek(backing->fd, 0, SEEK_END);
+
+    if (end < 0)
+        return fail(error, last_errno(), "cannot read the size of '%s'", backing->path);
+    *bytes = end;
+    return 0;
+}

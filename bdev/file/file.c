@@ -1,0 +1,145 @@
+/* The life cycle of a file bdev. */
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "bdev/file/engine.h"
+
+/* The worker serves requests one at a time. Pieces let others in between. */
+#define MAX_DISCARD_BYTES GIB
+#define MAX_ZEROES_BYTES (64 * MIB)
+
+static void stop_contexts(struct file_engine *engine, unsigned count)
+{
+    while (count-- > 0)
+        engine->stop(reactors[count]);
+}
+
+static int engine_hold(struct file_engine *engine, struct error *error)
+{
+    for (unsigned i = 0; engine->bdev_count == 0 && i < reactor_count; i++) {
+        int rc = engine->start(reactors[i], error);
+
+        if (rc < 0) {
+            stop_contexts(engine, i);
+            return rc;
+        }
+    }
+    engine->bdev_count++;
+    return 0;
+}
+
+static void engine_release(struct file_engine *engine)
+{
+    if (--engine->bdev_count == 0)
+        stop_contexts(engine, reactor_count);
+}
+
+static int measure(const struct file_bdev *file, uint64_t *size, struct error *error)
+{
+    int rc = backing_size(&file->backing, size, error);
+
+    if (rc < 0)
+        return rc;
+    if (*size < file->bdev.block_size)
+        return fail(error, -EINVAL, "'%s' is smaller than one block of %u bytes; give it a size",
+                    file->backing.path, file->bdev.block_size);
+    if (*size % file->bdev.block_size)
+        log_warning("the last %lu bytes of '%s' are less than a block, and are left out",
+                    *size % file->bdev.block_size, file->backing.path);
+    *size = align_down(*size, file->bdev.block_size);
+    return 0;
+}
+
+static int set_geometry(struct file_bdev *file, uint32_t block_size, struct error *error)
+{
+    const struct backing *backing = &file->backing;
+    struct bdev *bdev = &file->bdev;
+
+    bdev->block_size = block_size ?: backing->sector_bytes;
+    int rc = bdev_check_block_size(bdev->block_size, error);
+    if (rc < 0)
+        return rc;
+    if (bdev->block_size < backing->sector_bytes)
+        return fail(error, -EINVAL, "block_size %u is too small: '%s' has sectors of %u bytes",
+                    block_size, backing->path, backing->sector_bytes);
+    if (is_power_of_two(backing->physical_sector_bytes) && backing->physical_sector_bytes <= MIB)
+        bdev->physical_block_size = MAX(backing->physical_sector_bytes, bdev->block_size);
+
+    bdev->limits = (struct bdev_limits){.max_segments = IOV_MAX,
+                                        .max_discard_bytes = MAX_DISCARD_BYTES,
+                                        .max_zeroes_bytes = MAX_ZEROES_BYTES};
+    if (backing->direct) {
+        bdev->limits.address_alignment = MIN(backing->sector_bytes, 4096);
+        bdev->limits.length_alignment = backing->sector_bytes;
+    }
+    return measure(file, &bdev->size, error);
+}
+
+int file_create(struct file_engine *engine, const struct bdev_file_options *options,
+                struct bdev **created, struct error *error)
+{
+    int rc = bdev_check_name(options->name, error);
+
+    if (rc < 0)
+        return rc;
+    struct file_bdev *file = must_alloc(sizeof(*file));
+    file->engine = engine;
+    file->bdev.ops = engine->ops;
+    file->bdev.read_only = options->read_only;
+    if ((rc = backing_open(&file->backing, options->path, options->read_only, error)) < 0)
+        goto free_file;
+    if ((rc = set_geometry(file, options->block_size, error)) < 0 ||
+        (rc = engine_hold(engine, error)) < 0)
+        goto close_backing;
+    if ((rc = file_worker_start(file)) < 0) {
+        error_format(error, rc, "cannot start a thread for bdev '%s'", options->name);
+        goto release_engine;
+    }
+    if ((rc = bdev_register(&file->bdev, options->name, options->uuid, error)) == 0) {
+        *created = &file->bdev;
+        return 0;
+    }
+
+    file_worker_stop(file);
+release_engine:
+    engine_release(engine);
+close_backing:
+    backing_close(&file->backing);
+free_file:
+    free(file);
+    return rc;
+}
+
+void file_destroy(struct bdev *bdev)
+{
+    struct file_bdev *file = file_of(bdev);
+
+    file_worker_stop(file);
+    if (!bdev->read_only && fdatasync(file->backing.fd) < 0)
+        log_error("bdev '%s': the last flush of '%s' failed: %s", bdev->name, file->backing.path,
+                  strerror(errno));
+    engine_release(file->engine);
+    backing_close(&file->backing);
+    free(file);
+}
+
+int bdev_file_rescan(struct bdev *bdev, struct error *error)
+{
+    uint64_t size;
+    int rc = measure(file_of(bdev), &size, error);
+
+    return rc < 0 ? rc : bdev_grow(bdev, size, error);
+}
+
+const char *bdev_file_path(const struct bdev *bdev)
+{
+    return file_of(bdev)->backing.path;
+}
+
+bool bdev_file_is_direct(const struct bdev *bdev)
+{
+    return file_of(bdev)->backing.direct;
+}

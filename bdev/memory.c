@@ -1,0 +1,133 @@
+#include "bdev/memory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/iov.h"
+
+/* The copy runs on the reactor, so large requests are spread over turns. */
+#define MALLOC_PIECE_BYTES (256 * KIB)
+
+struct malloc_bdev {
+    struct bdev bdev;
+    char *data;
+};
+
+static int set_geometry(struct bdev *bdev, const struct bdev_memory_options *options,
+                        struct error *error)
+{
+    int rc;
+
+    if ((rc = bdev_check_name(options->name, error)) < 0 ||
+        (rc = bdev_check_block_size(options->block_size, error)) < 0)
+        return rc;
+    if (options->num_blocks == 0 || options->num_blocks > BDEV_SIZE_MAX / options->block_size)
+        return fail(error, -EINVAL, "num_blocks must be from 1 to %llu",
+                    BDEV_SIZE_MAX / options->block_size);
+    bdev->block_size = options->block_size;
+    bdev->physical_block_size = options->physical_block_size;
+    bdev->size = options->num_blocks * options->block_size;
+    return 0;
+}
+
+static int register_or_destroy(struct bdev *bdev, int rc, const struct bdev_memory_options *options,
+                               struct bdev **created, struct error *error)
+{
+    if (rc == 0)
+        rc = bdev_register(bdev, options->name, options->uuid, error);
+    if (rc < 0)
+        bdev->ops->destroy(bdev);
+    else
+        *created = bdev;
+    return rc;
+}
+
+static void null_submit(struct bdev *bdev, struct bdev_io *io)
+{
+    bdev_complete(io, 0);
+}
+
+static void null_destroy(struct bdev *bdev)
+{
+    free(bdev);
+}
+
+const struct bdev_ops bdev_null_ops = {"null", "Null disk", null_submit, null_destroy};
+
+int bdev_null_create(const struct bdev_memory_options *options, struct bdev **created,
+                     struct error *error)
+{
+    struct bdev *bdev = must_alloc(sizeof(*bdev));
+
+    bdev->ops = &bdev_null_ops;
+    return register_or_destroy(bdev, set_geometry(bdev, options, error), options, created, error);
+}
+
+static void malloc_submit(struct bdev *bdev, struct bdev_io *io)
+{
+    char *data = container_of(bdev, struct malloc_bdev, bdev)->data + io->offset;
+
+    if (io->op == BDEV_READ)
+        iov_scatter(io->iov, io->iov_count, 0, data, io->length);
+    else if (io->op == BDEV_WRITE)
+        iov_gather(data, io->iov, io->iov_count, 0, io->length);
+    else if (io->op != BDEV_FLUSH)
+        memset(data, 0, io->length);
+    bdev_complete(io, 0);
+}
+
+static void malloc_destroy(struct bdev *bdev)
+{
+    struct malloc_bdev *disk = container_of(bdev, struct malloc_bdev, bdev);
+
+    pages_free(disk->data, bdev->size);
+    free(disk);
+}
+
+const struct bdev_ops bdev_malloc_ops = {"malloc", "Malloc disk", malloc_submit, malloc_destroy};
+
+static uint64_t available_memory_bytes(void)
+{
+    static const char key[] = "MemAvailable:";
+    FILE *file = fopen("/proc/meminfo", "re");
+    uint64_t bytes = UINT64_MAX;
+    char line[128];
+
+    while (file && fgets(line, sizeof(line), file))
+        if (strncmp(line, key, sizeof(key) - 1) == 0)
+            bytes = strtoull(line + sizeof(key) - 1, NULL, 10) * KIB;
+    if (file)
+        fclose(file);
+    return bytes;
+}
+
+/* Taking every page now keeps page faults off the reactors, and a later shortage off all disks. */
+static int take_memory(struct malloc_bdev *disk, const char *name, struct error *error)
+{
+    uint64_t size = disk->bdev.size, available = available_memory_bytes();
+
+    if (size > available || !(disk->data = pages_alloc(size)))
+        return fail(error, -ENOMEM, "bdev '%s' needs %llu MiB of memory, and %llu MiB is available",
+                    name, size / MIB, available / MIB);
+    madvise(disk->data, size, MADV_HUGEPAGE);
+    for (uint64_t offset = 0; offset < size; offset += 4 * KIB)
+        store_relaxed(&disk->data[offset], 0);
+    return 0;
+}
+
+int bdev_malloc_create(const struct bdev_memory_options *options, struct bdev **created,
+                       struct error *error)
+{
+    struct malloc_bdev *disk = must_alloc(sizeof(*disk));
+
+    disk->bdev.ops = &bdev_malloc_ops;
+    disk->bdev.limits = (struct bdev_limits){.max_transfer_bytes = MALLOC_PIECE_BYTES,
+                                             .max_discard_bytes = MALLOC_PIECE_BYTES,
+                                             .max_zeroes_bytes = MALLOC_PIECE_BYTES};
+    int rc = set_geometry(&disk->bdev, options, error);
+    if (rc == 0)
+        rc = take_memory(disk, options->name, error);
+    return register_or_destroy(&disk->bdev, rc, options, created, error);
+}
