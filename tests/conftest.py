@@ -1,12 +1,13 @@
 """Fixtures for every test folder."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
 from support.daemon import Daemon  # noqa: E402
+from support.rig import ONE_CORE, Rig  # noqa: E402
 
 
 @pytest.fixture
@@ -30,3 +31,47 @@ def start_daemon():
 def daemon(start_daemon):
     """A running daemon, built with sanitizers and the test_fault_* methods."""
     return start_daemon()
+
+
+@pytest.fixture
+def start_rig(start_daemon, tmp_path):
+    """Like start_daemon, but returns a Rig: for tests that need flags, or end the daemon."""
+    with ExitStack() as stack:
+
+        def start(*args, **options):
+            rig = Rig(start_daemon(*args, **options), tmp_path)
+            stack.callback(rig.disconnect)
+            return rig
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def shared_daemon():
+    with closing(Daemon(*ONE_CORE)) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def rig(shared_daemon, tmp_path):
+    """A Rig on an empty one-core daemon. A file's tests share the process, which saves time."""
+    if not shared_daemon.process:
+        shared_daemon.start()
+    log_start = len(shared_daemon.log())
+    rig = Rig(shared_daemon, tmp_path)
+    yield rig
+    try:
+        rig.clear()
+    except BaseException:
+        # The next test gets a new process.
+        shared_daemon.process.kill()
+        shared_daemon.wait()
+        raise
+    finally:
+        print(shared_daemon.log()[log_start:])
+
+
+@pytest.fixture(params=[False, True], ids=["split", "packed"])
+def packed(request):
+    """Runs a test on both ring layouts."""
+    return request.param

@@ -105,6 +105,15 @@ class Daemon:
         """How many file descriptors the daemon holds."""
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
+    def wait_idle(self):
+        """Wait until every thread of the daemon sleeps."""
+
+        def asleep():
+            threads = Path(f"/proc/{self.pid}/task").glob("*/stat")
+            return all(stat.read_text().rpartition(") ")[2][0] == "S" for stat in threads)
+
+        wait_until(asleep, "the daemon to go idle")
+
     def wait(self):
         """Wait for the process to end, and return its exit status."""
         process, self.process = self.process, None

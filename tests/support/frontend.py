@@ -132,12 +132,17 @@ class Frontend:
         self.rings[index : index + 1] = [ring]
         self._posted[index : index + 1] = [{}]
 
+    def ring_addresses(self, index):
+        """The payload of SET_VRING_ADDR."""
+        ring = self.rings[index]
+        areas = (USER_BASE + at for at in (ring.descriptors, ring.device_area, ring.driver_area))
+        return struct.pack("<II4Q", index, 0, *areas, 0)
+
     def start_queue(self, index, enable=True):
         ring, tell = self.rings[index], self.channel.tell
-        areas = (USER_BASE + at for at in (ring.descriptors, ring.device_area, ring.driver_area))
         tell(Message.SET_VRING_NUM, vring_state(index, ring.size))
         tell(Message.SET_VRING_BASE, vring_state(index, ring.base))
-        tell(Message.SET_VRING_ADDR, struct.pack("<II4Q", index, 0, *areas, 0))
+        tell(Message.SET_VRING_ADDR, self.ring_addresses(index))
         tell(Message.SET_VRING_KICK, u64(index), [ring.kick_fd])
         tell(Message.SET_VRING_CALL, u64(index), [ring.call_fd])
         # Without this feature, a ring is enabled from the start.

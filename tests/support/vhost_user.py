@@ -1,5 +1,6 @@
 """vhost-user messages, as QEMU's docs/interop/vhost-user.rst defines them."""
 
+import select
 import socket
 import struct
 from enum import IntEnum, IntFlag
@@ -92,6 +93,9 @@ class Channel:
                 self.socket.sendall(data)
         except ConnectionError as error:
             raise RefusedError("the back end hung up") from error
+
+    def has_message(self):
+        return bool(select.select([self.socket], [], [], 0)[0])
 
     def receive(self):
         """Return the next message's type, flags, payload and descriptors."""

@@ -1,0 +1,60 @@
+"""Things of the host that tests borrow. Each skips the test where it cannot be had."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def _run_or_skip(*command):
+    if os.geteuid() != 0:
+        pytest.skip(f"{command[0]} needs root")
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    if run.returncode:
+        pytest.skip(f"{command[0]} does not work here: {run.stderr.strip()}")
+    return run.stdout.strip()
+
+
+@contextmanager
+def loop_device(image, sector_size=512):
+    device = _run_or_skip("losetup", "--find", "--show", f"--sector-size={sector_size}", image)
+    try:
+        yield device
+    finally:
+        subprocess.run(["losetup", "--detach", device], check=True)
+
+
+def device_flushes(device):
+    """How many flushes the kernel has sent to a block device."""
+    return int(Path("/sys/block", Path(device).name, "stat").read_text().split()[15])
+
+
+@contextmanager
+def mounted(source, folder, *options):
+    folder.mkdir()
+    _run_or_skip("mount", *options, source, folder)
+    try:
+        yield folder
+    finally:
+        # Lazily, since a failed test may leave a file open there.
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@contextmanager
+def spare_hugepages(count):
+    """Let the kernel make `count` more hugepages on demand. The reserved pool stays as it is."""
+    limit = Path("/proc/sys/vm/nr_overcommit_hugepages")
+    try:
+        before = int(limit.read_text())
+        limit.write_text(str(before + count))
+    except OSError as error:
+        pytest.skip(f"cannot allow hugepages: {error}")
+    try:
+        yield
+    finally:
+        limit.write_text(str(before))

@@ -1,0 +1,26 @@
+"""Runs a command as a host that forbids io_uring would: `python without_io_uring.py COMMAND...`."""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+
+IO_URING_SETUP = 425
+PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, MODE_FILTER = 22, 38, 2
+LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
+FAIL, ALLOW = 0x0005_0000, 0x7FFF_0000
+FILTER = [
+    (LOAD, 0, 0, 0),
+    (JUMP_IF_EQUAL, 0, 1, IO_URING_SETUP),
+    (RETURN, 0, 0, FAIL | errno.EPERM),
+    (RETURN, 0, 0, ALLOW),
+]
+
+if __name__ == "__main__":
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in FILTER))
+    program = struct.pack("HP", len(FILTER), ctypes.addressof(code))
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    if prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or prctl(PR_SET_SECCOMP, MODE_FILTER, program):
+        sys.exit(f"cannot install the filter: {os.strerror(ctypes.get_errno())}")
+    os.execv(sys.argv[1], sys.argv[1:])
