@@ -1,0 +1,71 @@
+/* The command line of ringway-perf. Parsed once, then read by any thread. */
+#pragma once
+
+#include <sched.h>
+
+#include "base/error.h"
+
+#define SECTOR_BYTES 512
+#define MAX_DEPTH 8192
+#define MAX_RING_SIZE 32768
+#define MAX_BATCH 256
+
+/* Bits, so that a flag can name the commands that take it. */
+enum command {
+    COMMAND_VHOST = 1 << 0,
+    COMMAND_BDEV = 1 << 1,
+};
+
+struct options {
+    enum command command;
+    const char *command_name;
+    char **operands;
+    unsigned operand_count;
+
+    uint64_t depth;
+    uint64_t block_bytes;
+    uint64_t size_bytes; /* 0: the whole disk */
+    uint64_t misalign_bytes;
+    double read_percent;
+    double flush_percent;
+    bool sequential;
+    bool verify;
+    uint64_t seed;
+
+    double seconds; /* 0: until the count is reached */
+    uint64_t count; /* 0: until the time is up */
+    double warmup_seconds;
+    double timeout_seconds;
+    cpu_set_t cpus; /* may be empty */
+    bool json;
+    bool quiet;
+    bool help;
+
+    /* vhost */
+    uint64_t queues;
+    uint64_t ring_size;
+    uint64_t batch;
+    bool packed;
+    bool no_indirect;
+    bool no_event_idx;
+    bool no_inflight;
+    bool interrupts;
+    bool hugepages;
+
+    /* bdev */
+    uint64_t split; /* 0: no split layer */
+};
+
+/* Parses the arguments from the command's name on. With `help` set, nothing else is valid. */
+int options_parse(struct options *options, enum command command, int argc, char **argv,
+                  struct error *error);
+
+void options_print_help(enum command command);
+
+/* Parses a size such as 512, 4k or 1M. Returns -EINVAL for anything else. */
+int parse_size(const char *text, uint64_t *bytes);
+
+static inline bool options_write(const struct options *options)
+{
+    return options->read_percent < 100;
+}

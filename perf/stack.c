@@ -1,0 +1,82 @@
+#include "perf/stack.h"
+
+#include <string.h>
+
+#include "bdev/file.h"
+#include "bdev/memory.h"
+#include "bdev/split.h"
+
+/* A bdev is named after its kind. Exactly one of the functions is set. */
+static const struct kind {
+    const char *name;
+    uint64_t default_bytes;
+    int (*create_in_memory)(const struct bdev_memory_options *, struct bdev **, struct error *);
+    int (*create_on_file)(const struct bdev_file_options *, struct bdev **, struct error *);
+} kinds[] = {
+    {"null", 64 * GIB, .create_in_memory = bdev_null_create},
+    {"malloc", 256 * MIB, .create_in_memory = bdev_malloc_create},
+    {"uring", .create_on_file = bdev_uring_create},
+    {"aio", .create_on_file = bdev_aio_create},
+};
+
+static int create_in_memory(const struct kind *kind, const char *size, struct bdev **bdev,
+                            struct error *error)
+{
+    uint64_t bytes = kind->default_bytes;
+
+    if (size && (parse_size(size, &bytes) < 0 || !bytes || bytes % SECTOR_BYTES))
+        return fail(error, -EINVAL, "%s needs a size in whole sectors, such as 64M, not '%s'",
+                    kind->name, size);
+    struct bdev_memory_options memory = {
+        .name = kind->name, .num_blocks = bytes / SECTOR_BYTES, .block_size = SECTOR_BYTES};
+    return kind->create_in_memory(&memory, bdev, error);
+}
+
+static int create_base(const struct options *options, struct bdev **bdev, struct error *error)
+{
+    const char *spec = options->operands[0];
+    size_t length = strcspn(spec, ":");
+    const char *argument = spec[length] ? spec + length + 1 : NULL;
+
+    for (const struct kind *kind = kinds; kind < kinds + ARRAY_SIZE(kinds); kind++) {
+        if (strlen(kind->name) != length || strncmp(kind->name, spec, length) != 0)
+            continue;
+        if (kind->create_in_memory)
+            return create_in_memory(kind, argument, bdev, error);
+        struct bdev_file_options file = {
+            .name = kind->name,
+            .path = argument,
+            .read_only = !options_write(options) && options->flush_percent == 0,
+        };
+        if (argument && *argument)
+            return kind->create_on_file(&file, bdev, error);
+    }
+    return fail(error, -EINVAL, "'%s' is none of null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH",
+                spec);
+}
+
+int stack_create(const struct options *options, struct bdev **disks, struct error *error)
+{
+    int rc = create_base(options, &disks[0], error);
+    if (rc < 0 || !options->split)
+        return rc;
+
+    struct bdev *base = disks[0];
+    rc = bdev_split_create(base, options->split, 0, error);
+    for (unsigned i = 0; rc == 0 && i < options->split; i++)
+        disks[i] = bdev_split_part(base, i);
+    return rc;
+}
+
+void stack_destroy(struct bdev **disks)
+{
+    struct bdev *base = disks[0];
+    struct error error;
+
+    if (base && base->ops == &bdev_split_ops) {
+        base = bdev_split_info(base).base;
+        bdev_split_delete(base, &error);
+    }
+    if (base)
+        bdev_remove(base);
+}

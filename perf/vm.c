@@ -1,0 +1,197 @@
+#include "perf/vm.h"
+
+#include <linux/virtio_config.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+#define PAGE_BYTES 4096
+/* CPUs fetch lines in pairs, so what the two sides write is kept a pair apart. */
+#define AREA_ALIGNMENT (2 * CACHE_LINE)
+
+/* Offsets within the guest memory of one queue. */
+struct layout {
+    size_t driver_area, device_area, requests, buffers, total;
+};
+
+static int plan_layout(const struct options *options, struct layout *layout, struct error *error)
+{
+    unsigned size = options->ring_size;
+    size_t driver_bytes = options->packed ? sizeof(uint32_t) : split_driver_area_bytes(size);
+    size_t device_bytes = options->packed ? sizeof(uint32_t) : split_device_area_bytes(size);
+    size_t buffers_bytes = 0;
+
+    int rc = workload_buffers_size(options, options->operand_count * options->queues,
+                                   &buffers_bytes, error);
+    layout->driver_area = align_up(size * DESCRIPTOR_BYTES, AREA_ALIGNMENT);
+    layout->device_area = align_up(layout->driver_area + driver_bytes, AREA_ALIGNMENT);
+    layout->requests = align_up(layout->device_area + device_bytes, AREA_ALIGNMENT);
+    /* The extra page is room for stagger(). */
+    layout->buffers =
+        align_up(layout->requests + blk_requests_bytes(options->depth), PAGE_BYTES) + PAGE_BYTES;
+    layout->total = layout->buffers + buffers_bytes;
+    return rc;
+}
+
+/*
+ * Real guests each have their own core. Here hundreds of rings share one, and at the same offset
+ * in a page they would all compete for one set of its cache.
+ */
+static size_t stagger(unsigned ring_number)
+{
+    return ring_number * AREA_ALIGNMENT % PAGE_BYTES;
+}
+
+static int create_queue(struct vm *vm, const struct options *options, const struct layout *layout,
+                        const struct disk_geometry *geometry, struct error *error)
+{
+    unsigned index = vm->queue_count++;
+    struct queue *queue = &vm->queues[index];
+    char *memory = vm->memory.base + index * layout->total;
+    char *ring = memory + stagger(vm->index * options->queues + index);
+
+    *queue = (struct queue){
+        .depth = options->depth,
+        .slots = must_alloc(options->depth * sizeof(struct slot)),
+        .blk = blk_requests_at(ring + layout->requests, options->depth),
+        .guest_shift = guest_memory_shift(&vm->memory),
+        .stats = &vm->stats,
+        .vm = vm,
+        .areas = {ring, ring + layout->driver_area, ring + layout->device_area},
+        .kick_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
+        .call_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
+    };
+    if (queue->kick_fd < 0 || queue->call_fd < 0)
+        return fail(error, last_errno(), "cannot create an eventfd: %s", strerror(errno));
+    if (options->packed)
+        packed_init(&queue->packed, &queue->areas, options->ring_size, vm->event_idx);
+    else
+        split_init(&queue->split, &queue->areas, options->ring_size, vm->event_idx);
+    queue_set_interrupts(queue, options->packed, false);
+
+    int rc = workload_init(&queue->workload, options, geometry, vm->index, index, options->queues,
+                           error);
+    for (unsigned slot = 0; rc == 0 && slot < queue->depth; slot++)
+        workload_assign_buffer(&queue->workload, options, memory + layout->buffers, slot,
+                               &queue->slots[slot].io);
+    return rc;
+}
+
+static int create_queues(struct vm *vm, const struct options *options,
+                         const struct disk_geometry *geometry, struct error *error)
+{
+    struct layout layout;
+
+    int rc = plan_layout(options, &layout, error);
+    if (rc < 0)
+        return rc;
+    rc =
+        guest_memory_create(&vm->memory, layout.total * options->queues, options->hugepages, error);
+    vm->queues = must_alloc(options->queues * sizeof(*vm->queues));
+    while (rc == 0 && vm->queue_count < options->queues)
+        rc = create_queue(vm, options, &layout, geometry, error);
+    return rc;
+}
+
+static int choose_ring_features(struct vm *vm, const struct options *options, uint64_t *features,
+                                struct error *error)
+{
+    uint64_t offered = vm->frontend.offered_features;
+
+    if (!(offered & BIT(VIRTIO_F_VERSION_1)))
+        return fail(error, -ENOTSUP, "the target does not offer virtio 1");
+    if (options->packed && !(offered & BIT(VIRTIO_F_RING_PACKED)))
+        return fail(error, -ENOTSUP,
+                    "the target offers no packed rings; create the controller with packed_ring");
+    if (!options->no_indirect && !(offered & BIT(VIRTIO_RING_F_INDIRECT_DESC)))
+        return fail(error, -ENOTSUP,
+                    "the target offers no indirect descriptors; try --no-indirect");
+    vm->event_idx = !options->no_event_idx && (offered & BIT(VIRTIO_RING_F_EVENT_IDX));
+    vm->inflight = vm->frontend.protocol_features & BIT(PROTOCOL_INFLIGHT_SHMFD);
+    *features = BIT(VIRTIO_F_VERSION_1) | (options->packed ? BIT(VIRTIO_F_RING_PACKED) : 0) |
+                (options->no_indirect ? 0 : BIT(VIRTIO_RING_F_INDIRECT_DESC)) |
+                (vm->event_idx ? BIT(VIRTIO_RING_F_EVENT_IDX) : 0);
+    return 0;
+}
+
+static int hand_over_queues(struct vm *vm, const struct options *options, uint64_t features,
+                            struct error *error)
+{
+    struct frontend *frontend = &vm->frontend;
+    int rc = 0;
+
+    /* As QEMU does: the features come twice, since they decide the record's format. */
+    if (vm->inflight)
+        rc = frontend_set_features(frontend, features, error);
+    if (rc == 0 && vm->inflight)
+        rc = frontend_share_inflight(frontend, vm->queue_count, options->ring_size, error);
+    if (rc == 0)
+        rc = frontend_set_features(frontend, features, error);
+    if (rc == 0)
+        rc = frontend_set_memory(frontend, &vm->memory, error);
+    for (unsigned i = 0; rc == 0 && i < vm->queue_count; i++) {
+        const struct queue *queue = &vm->queues[i];
+        struct frontend_ring ring = {
+            .index = i,
+            .size = options->ring_size,
+            .base = options->packed ? PACKED_INITIAL_BASE : 0,
+            .areas = queue->areas,
+            .kick_fd = queue->kick_fd,
+            .call_fd = queue->call_fd,
+        };
+        rc = frontend_set_up_ring(frontend, &ring, error);
+    }
+    for (unsigned i = 0; rc == 0 && i < vm->queue_count; i++)
+        rc = frontend_enable_ring(frontend, i, error);
+    return rc < 0 ? rc : frontend_sync(frontend, error);
+}
+
+int vm_connect(struct vm *vm, const struct options *options, unsigned index, struct error *error)
+{
+    vm->path = options->operands[index];
+    vm->index = index;
+    return frontend_connect(&vm->frontend, vm->path, options->timeout_seconds, error);
+}
+
+int vm_start(struct vm *vm, const struct options *options, struct error *error)
+{
+    uint64_t protocol_features =
+        BIT(PROTOCOL_CONFIG) | (options->no_inflight ? 0 : BIT(PROTOCOL_INFLIGHT_SHMFD));
+    struct disk_geometry geometry;
+    uint64_t features = 0;
+
+    int rc = frontend_negotiate(&vm->frontend, protocol_features, error);
+    if (rc == 0)
+        rc = choose_ring_features(vm, options, &features, error);
+    if (rc == 0)
+        rc = blk_probe(&vm->frontend, options, &geometry, &features, error);
+    if (rc == 0)
+        rc = create_queues(vm, options, &geometry, error);
+    return rc < 0 ? rc : hand_over_queues(vm, options, features, error);
+}
+
+int vm_stop(struct vm *vm, const struct options *options, struct error *error)
+{
+    for (unsigned i = 0; i < vm->queue_count; i++) {
+        int rc = frontend_stop_ring(&vm->frontend, i, error);
+        if (rc < 0)
+            return rc;
+        if (queue_has_used(&vm->queues[i], options->packed))
+            return fail(error, -EPROTO, "queue %u completed more requests than it was sent", i);
+    }
+    return 0;
+}
+
+void vm_destroy(struct vm *vm)
+{
+    frontend_close(&vm->frontend);
+    for (unsigned i = 0; i < vm->queue_count; i++) {
+        struct queue *queue = &vm->queues[i];
+        close_fd(&queue->kick_fd);
+        close_fd(&queue->call_fd);
+        workload_destroy(&queue->workload);
+        free(queue->slots);
+    }
+    free(vm->queues);
+    guest_memory_destroy(&vm->memory);
+}
