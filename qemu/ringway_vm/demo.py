@@ -88,7 +88,7 @@ def _verify(client: Client, disk: Disk) -> None:
     with Guest(Machine(disks=[disk])) as guest:
         device = guest.device(disk)
         _say(f"Running fio on the guest's {device}: random writes, read back and checked")
-        totals = Fio(guest, device, size_mib=_DISK_MIB).wait()
+        totals = Fio(guest, device, size_mib=_DISK_MIB, bsrange="4k-64k").wait()
     (served,) = client.call("bdev_get_iostat", name="demo")["bdevs"]
     _say()
     _say(f"  fio wrote        {totals.written_bytes >> 20} MiB in {totals.writes} requests")

@@ -13,7 +13,6 @@ _OPTIONS: dict[str, object] = {
     "ioengine": "libaio",
     "direct": 1,
     "rw": "randwrite",
-    "bs": "4k-64k",
     "iodepth": 32,
     "verify": "xxhash",
     "verify_fatal": 1,

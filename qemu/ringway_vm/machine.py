@@ -1,6 +1,7 @@
 """What a guest is made of, and how QEMU's command line spells it."""
 
 import functools
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,11 @@ _KERNEL_ARGUMENTS = (
     # Timer checks misfire when the host is busy.
     "no_timer_check",
     "tsc=reliable",
-    # The rest shortens the boot of an emulated guest.
+    # At fixed addresses, a program's code is translated once, and not on each run.
+    "norandmaps",
+    # The rest spares an emulated CPU work.
     "mitigations=off",
+    "init_on_alloc=0",
     "cryptomgr.notests",
 )
 
@@ -35,7 +39,9 @@ def _switch(value: bool) -> str:
 @functools.cache
 def _reconnect_option() -> str:
     """QEMU 9.2 brought reconnect-ms, and later releases dropped reconnect."""
-    options = host.run(host.QEMU, "-chardev", "socket,help")
+    command = [str(host.find_program(host.QEMU)), "-chardev", "socket,help"]
+    # QEMU exits with status 1 after this help.
+    options = subprocess.run(command, capture_output=True, timeout=60, check=False).stdout
     return "reconnect-ms=100" if b"reconnect-ms" in options else "reconnect=1"
 
 

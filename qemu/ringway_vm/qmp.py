@@ -23,7 +23,7 @@ class Qmp:
         return self._execute(command, arguments)
 
     def wait_event(self, name: str, timeout: float = 60) -> dict[str, Any]:
-        """Returns the data of the oldest event of that name. Events are kept from the first call."""
+        """Returns the data of the oldest such event. Events are kept from the first call on."""
         deadline = time.monotonic() + timeout
         while True:
             for event in self._events:
