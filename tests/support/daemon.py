@@ -82,6 +82,13 @@ class Daemon:
         wait_until(self._answers, "the daemon to answer")
         return self
 
+    def refusal(self):
+        """Start a daemon that must refuse to run, and return what it printed."""
+        self.spawn()
+        status = self.wait()
+        assert status > 0, f"the daemon exited with {status}:\n{self.log()}"
+        return self.log()
+
     def _answers(self):
         if self.process.poll() is not None:
             raise AssertionError(f"the daemon exited with {self.wait()}:\n{self.log()}")

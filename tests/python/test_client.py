@@ -1,0 +1,108 @@
+"""The typed methods against the daemon."""
+
+import typing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ringway import Client, RpcError
+from support.memory import MIB
+
+
+def check_type(value, hint):
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if typing.is_typeddict(hint):
+        assert hint.__required_keys__ <= value.keys(), hint
+        for key, member in typing.get_type_hints(hint).items():
+            if key in value:
+                check_type(value[key], member)
+    elif origin in (list, dict):
+        assert isinstance(value, origin)
+        for member in value.values() if origin is dict else value:
+            check_type(member, args[-1])
+    elif hint is not typing.Any:
+        assert isinstance(value, int | float if hint is float else hint), (value, hint)
+
+
+class Checked:
+    """A client that compares each result with the method's annotation."""
+
+    def __init__(self, client):
+        self.client, self.called = client, set()
+
+    def __getattr__(self, name):
+        method = getattr(self.client, name)
+
+        def call(*args, **kwargs):
+            result = method(*args, **kwargs)
+            check_type(result, typing.get_type_hints(method)["return"])
+            self.called.add(name)
+            return result
+
+        return call
+
+
+def test_every_typed_method(start_rig):
+    rig = start_rig("--wait-for-rpc")
+    client = Checked(rig.daemon.client)
+    client.framework_start_init()
+    client.framework_wait_init()
+    assert client.bdev_null_create("null", 8, 512, physical_block_size=4096) == "null"
+    assert client.bdev_malloc_create("ram", 2048, 512) == "ram"
+    assert client.bdev_uring_create("uring", rig.file("u", MIB), block_size=4096) == "uring"
+    assert client.bdev_aio_create("aio", rig.file("a", MIB), readonly=True) == "aio"
+    assert client.bdev_split_create("ram", 2) == ["ramp0", "ramp1"]
+    client.bdev_wait_for_examine()
+    client.bdev_null_resize("null", 2)
+    client.bdev_uring_rescan("uring")
+    client.bdev_aio_rescan("aio")
+    assert client.bdev_get_bdevs("null")[0]["num_blocks"] == 4096
+    assert len(client.bdev_get_bdevs()) == 6
+
+    client.vhost_create_blk_controller("vm0", "ramp1", packed_ring=True, write_through=True)
+    client.vhost_controller_set_coalescing("vm0", 10, 50_000)
+    client.bdev_enable_histogram("ramp1")
+    client.bdev_reset_iostat()
+    rig.connect(packed=True).verify()
+    assert client.vhost_get_controllers("vm0")[0]["iops_threshold"] == 50_000
+    assert client.bdev_get_iostat(names=["ramp1"])["bdevs"][0]["bytes_read"] == 4096
+    assert client.bdev_get_histogram("ramp1")["count"] == 2
+    assert all(client.framework_get_config(name) for name in ("bdev", "vhost_blk"))
+    assert client.framework_get_subsystems()
+    assert client.framework_get_reactors()["reactors"]
+    assert client.spdk_get_version()["version"]
+
+    client.bdev_split_delete("ram")
+    assert client.vhost_get_controllers()[0]["backend_specific"]["block"]["bdev"] is None
+    rig.disconnect()
+    rig.wait_sessions(0)
+    client.vhost_delete_controller("vm0")
+    client.bdev_null_delete("null")
+    client.bdev_malloc_delete("ram")
+    client.bdev_uring_delete("uring")
+    client.bdev_aio_delete("aio")
+    assert rig.state() == ([], [], [])
+    offered = client.rpc_get_methods()
+    client.spdk_kill_instance()
+    assert rig.daemon.wait() == 0
+    assert client.called == {name for name in offered if hasattr(Client, name)}
+
+
+def test_client_outlives_a_restart(daemon):
+    with Client(daemon.rpc_socket) as client:
+        client.bdev_null_create("disk", 8, 512)
+        daemon.restart()
+        assert client.bdev_get_bdevs() == []
+
+
+def test_threads_share_a_client(rig):
+    names = [f"disk{number}" for number in range(100)]
+    with Client(rig.daemon.rpc_socket) as client, ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda name: client.bdev_null_create(name, 8, 512), names)) == names
+
+
+def test_oversized_request_gets_the_daemon_s_reason(rig):
+    with Client(rig.daemon.rpc_socket) as client:
+        with pytest.raises(RpcError, match="16 MiB"):
+            client.bdev_get_bdevs("x" * 20 * MIB)
+        assert client.bdev_get_bdevs() == []
