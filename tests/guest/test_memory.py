@@ -6,13 +6,21 @@ import pytest
 
 from guest.rig import GuestDisk, booted, export_file, sparse_file
 from ringway_vm import Memory
+from support.host import mounted, spare_hugepages
+
+HUGE_MIB = 384
+
+
+@pytest.fixture
+def hugetlbfs(tmp_path):
+    options = ("-t", "hugetlbfs", "-o", "pagesize=2M")
+    with spare_hugepages(HUGE_MIB // 2), mounted("none", tmp_path / "huge", *options) as folder:
+        yield folder
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["hugepages", "mixed"])
 def test_fio_verifies(hugetlbfs, daemon, tmp_path, mixed):
-    huge_mib = 256 if mixed else 384
-    mount = hugetlbfs(huge_mib)
-    memory = [Memory(huge_mib, mount), *([Memory(256)] if mixed else [])]
+    memory = [Memory(HUGE_MIB, hugetlbfs), *([Memory(256)] if mixed else [])]
     exports = [
         export_file(daemon, sparse_file(tmp_path / "split", 8)),
         export_file(daemon, sparse_file(tmp_path / "packed", 8), backend="aio", packed=True),
@@ -25,5 +33,5 @@ def test_fio_verifies(hugetlbfs, daemon, tmp_path, mixed):
             GuestDisk(guest, export).verify()
 
         mapped = Path(f"/proc/{daemon.pid}/maps").read_text()
-        assert str(mount) in mapped
+        assert str(hugetlbfs) in mapped
         assert ("memfd:memory-backend-memfd" in mapped) == mixed
