@@ -1,5 +1,6 @@
 /* `ringway-perf bdev`: every reactor drives every disk, and the main thread keeps the time. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/control.h"
@@ -15,13 +16,22 @@ struct load {
     unsigned job_count;
 };
 
+/* The messages of base/ and bdev/ leave it to their reader to name the errno. */
+static int name_errno(int rc, struct error *error)
+{
+    if (rc == 0 || rc == -EINVAL)
+        return rc;
+    struct error cause = *error;
+    return fail(error, rc, "%s (%s)", cause.text, strerror(-rc));
+}
+
 static int start_reactors(cpu_set_t cpus, struct error *error)
 {
     int current = sched_getcpu();
 
     if (!CPU_COUNT(&cpus))
         CPU_SET(MAX(current, 0), &cpus);
-    return reactors_start(&cpus, true, error);
+    return name_errno(reactors_start(&cpus, true, error), error);
 }
 
 static int create_jobs(struct load *load, struct error *error)
@@ -32,7 +42,7 @@ static int create_jobs(struct load *load, struct error *error)
     int rc =
         workload_buffers_size(run->options, run->disk_count * reactor_count, &buffers_bytes, error);
     if (rc == 0)
-        rc = stack_create(run->options, load->disks, error);
+        rc = name_errno(stack_create(run->options, load->disks, error), error);
     for (unsigned disk = 0; rc == 0 && disk < run->disk_count; disk++) {
         struct bdev *bdev = load->disks[disk];
         run->disks[disk].name = must_strdup(bdev->name);
