@@ -71,6 +71,11 @@ class Guest:
         self.agent.send("reboot")
         self.agent.wait_ready(BOOT_TIMEOUT_S)
 
+    def reset(self) -> None:
+        """Like reboot(), but with no warning to the guest, as the reset button does it."""
+        self.qmp.call("system_reset")
+        self.agent.wait_ready(BOOT_TIMEOUT_S)
+
     def device(self, disk: Disk) -> str:
         """Returns a disk's path in the guest, such as /dev/vda."""
         function = f"/sys/bus/pci/devices/0000:00:{self.machine.slot(disk):02x}.0"

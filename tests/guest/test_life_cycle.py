@@ -162,16 +162,20 @@ def test_writes_in_flight_at_a_sigkill_are_recovered(daemon, guest, exports):
         disk.verify(size_mib=2)
 
 
-def test_the_guest_reboots_under_load(daemon, guest, disks):
+@pytest.mark.parametrize("orderly", [True, False], ids=["reboot", "reset-under-load"])
+def test_the_guest_starts_again(daemon, guest, disks, orderly):
     boot_id = "cat /proc/sys/kernel/random/boot_id"
     first_boot = guest.run(boot_id).stdout
     for disk in disks:
         guest.run(f"echo written before | dd of={disk.path} conv=fsync")
-    before = writes(daemon, disks)
-    Fio(guest, *(disk.path for disk in disks), size_mib=1024, offset_mib=8)
-    wait_until(lambda: all(map(operator.gt, writes(daemon, disks), before)), "fio to start")
 
-    guest.reboot()
+    if orderly:
+        guest.reboot()
+    else:
+        before = writes(daemon, disks)
+        Fio(guest, *(disk.path for disk in disks), size_mib=1024, offset_mib=8)
+        wait_until(lambda: all(map(operator.gt, writes(daemon, disks), before)), "fio to start")
+        guest.reset()
 
     assert guest.run(boot_id).stdout != first_boot
     for disk in (GuestDisk(guest, disk.export) for disk in disks):
