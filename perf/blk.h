@@ -11,16 +11,14 @@
 /* No device sends this, so a completion that wrote no status is found out. */
 #define BLK_STATUS_UNSET 0xff
 
-#ifndef STRIDE
-#define STRIDE 1
-#endif
 /* In guest memory: all that the device reads of a request, in one cache line. */
 struct blk_request {
-    uint8_t table[CHAIN_MAX_SEGMENTS * DESCRIPTOR_BYTES];
+    struct descriptor table[CHAIN_MAX_SEGMENTS];
     struct virtio_blk_outhdr header;
 } CACHE_ALIGNED;
 
-/* The requests of one queue, by slot. */
+/* The requests of one queue, by slot. The statuses lie side by side, so that few lines come back.
+ */
 struct blk_requests {
     struct blk_request *requests;
     uint8_t *statuses;
@@ -34,7 +32,7 @@ COLD int blk_explain_status(uint8_t status, const struct io *io, struct error *e
 
 static inline size_t blk_requests_bytes(unsigned slots)
 {
-    return slots * (sizeof(struct blk_request) + STRIDE);
+    return slots * (sizeof(struct blk_request) + sizeof(uint8_t));
 }
 
 static inline struct blk_requests blk_requests_at(void *memory, unsigned slots)
@@ -46,7 +44,7 @@ static inline struct blk_requests blk_requests_at(void *memory, unsigned slots)
 
 static inline void blk_prefetch(const struct blk_requests *blk, unsigned slot)
 {
-    prefetch_write(&blk->statuses[slot * STRIDE]);
+    prefetch_write(&blk->statuses[slot]);
     prefetch_write(&blk->requests[slot]);
 }
 
@@ -59,7 +57,7 @@ static ALWAYS_INLINE void blk_build(const struct blk_requests *blk, unsigned slo
                                     uint64_t shift, struct chain *chain)
 {
     struct blk_request *request = &blk->requests[slot];
-    uint8_t *status = &blk->statuses[slot * STRIDE];
+    uint8_t *status = &blk->statuses[slot];
     bool is_read = io->kind == IO_READ;
     unsigned count = 0;
 
@@ -86,7 +84,7 @@ static ALWAYS_INLINE void blk_build(const struct blk_requests *blk, unsigned slo
 static inline int blk_check(const struct blk_requests *blk, unsigned slot, const struct io *io,
                             struct error *error)
 {
-    uint8_t status = load_relaxed(&blk->statuses[slot * STRIDE]);
+    uint8_t status = load_relaxed(&blk->statuses[slot]);
 
     return likely(status == VIRTIO_BLK_S_OK) ? 0 : blk_explain_status(status, io, error);
 }

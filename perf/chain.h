@@ -15,7 +15,7 @@ struct segment {
 struct chain {
     struct segment segments[CHAIN_MAX_SEGMENTS];
     unsigned count;
-    void *table; /* room for an indirect table of the segments */
+    struct descriptor *table; /* room for an indirect table of the segments */
     uint64_t table_guest_address;
 };
 
@@ -25,3 +25,17 @@ struct ring_areas {
     void *driver;
     void *device;
 };
+
+/*
+ * A descriptor of either ring, as two words: an address, then a length and two 16-bit fields.
+ * Written field by field, a few requests would fill the CPU's store buffer.
+ */
+struct descriptor {
+    uint64_t address, rest;
+};
+
+static inline struct descriptor descriptor_make(uint64_t address, uint32_t length, uint16_t third,
+                                                uint16_t fourth)
+{
+    return (struct descriptor){address, length | (uint64_t)third << 32 | (uint64_t)fourth << 48};
+}

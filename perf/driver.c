@@ -4,7 +4,8 @@
  *
  *   find     which queues have completions         fetches used entries
  *   reap     which requests those are              fetches statuses, headers and descriptors
- *   refill   check each, and write its successor   one publishing store a queue
+ *   refill   check each, and write its successor
+ *   publish  show the successors to the target     one index store a queue
  *
  * A batch's fence and kicks wait until the next `find`, by when its stores have drained.
  */
@@ -59,13 +60,26 @@ static ALWAYS_INLINE void submit(struct queue *queue, unsigned index, uint64_t n
         add_request(queue, index, false, mode);
 }
 
-static ALWAYS_INLINE void publish(struct driver *driver, struct queue *queue, bool packed)
+/*
+ * The target polls the lines that this writes, and stores leave the CPU in order: one that waits
+ * for such a line holds up all behind it. So they come last, together, and are fetched just before.
+ */
+static ALWAYS_INLINE void publish(struct driver *driver, bool packed)
 {
-    if (packed)
-        packed_publish(&queue->packed);
-    else
-        split_publish(&queue->split);
-    driver->published[driver->published_count++] = queue;
+    struct queue **end = driver->published + driver->published_count;
+
+    for (struct queue **queue = driver->published; queue < end; queue++) {
+        if (packed)
+            packed_prefetch_publish(&(*queue)->packed);
+        else
+            split_prefetch_publish(&(*queue)->split);
+    }
+    for (struct queue **queue = driver->published; queue < end; queue++) {
+        if (packed)
+            packed_publish(&(*queue)->packed);
+        else
+            split_publish(&(*queue)->split);
+    }
 }
 
 static ALWAYS_INLINE void kick_published(struct driver *driver, bool packed)
@@ -186,7 +200,7 @@ static ALWAYS_INLINE int refill(struct driver *driver, const struct share *share
             submit(queue, slots[i], now, mode);
     }
     if (likely(successors))
-        publish(driver, queue, mode.packed);
+        driver->published[driver->published_count++] = queue;
     if (!mode.packed)
         split_keep_interrupts_off(&queue->split);
     queue->in_flight -= count - successors;
@@ -210,6 +224,7 @@ static ALWAYS_INLINE int serve_batch(struct driver *driver, struct batch *batch,
         if (unlikely(refill(driver, share, slots, now, mode, error) < 0))
             return blame(error, share->queue->vm->path);
     }
+    publish(driver, mode.packed);
     return 0;
 }
 
@@ -258,6 +273,7 @@ void driver_fill(struct driver *driver, struct queue *queue)
     if (!queue->in_flight)
         return;
     driver->in_flight += queue->in_flight;
-    publish(driver, queue, mode.packed);
+    driver->published[driver->published_count++] = queue;
+    publish(driver, mode.packed);
     kick_published(driver, mode.packed);
 }

@@ -13,6 +13,7 @@
 #define PACKED_AVAIL (1U << VRING_PACKED_DESC_F_AVAIL)
 #define PACKED_USED (1U << VRING_PACKED_DESC_F_USED)
 #define PACKED_PHASE (PACKED_AVAIL | PACKED_USED)
+#define DESCRIPTORS_PER_LINE (CACHE_LINE / DESCRIPTOR_BYTES)
 #define PACKED_WRAP (1U << VRING_PACKED_EVENT_F_WRAP_CTR)
 
 /* SET_VRING_BASE for a new ring: both positions 0, both wrap counters 1. */
@@ -22,24 +23,26 @@ struct packed_ring {
     struct vring_packed_desc *descriptors;
     /* Both are a struct vring_packed_desc_event, accessed whole: the flags are the high half. */
     uint32_t *driver_event, *device_event;
+    struct descriptor *staged; /* private: those added since packed_publish(), with no phase */
+    uint16_t staged_count;
     uint16_t size;
     uint16_t next_avail;
     uint16_t avail_phase; /* the phase bits of an available descriptor on this lap */
     uint16_t next_used;
     uint16_t used_phase;
-    uint16_t unpublished; /* descriptors added since packed_publish() */
-    uint16_t first_unpublished;
     uint16_t unchecked; /* descriptors published since the last decision to kick or not */
     bool event_idx;
 };
 
+/* `staging` is private memory of DESCRIPTOR_BYTES for each place in the ring. */
 static inline void packed_init(struct packed_ring *ring, const struct ring_areas *areas,
-                               unsigned size, bool event_idx)
+                               unsigned size, bool event_idx, void *staging)
 {
     *ring = (struct packed_ring){
         .descriptors = areas->descriptors,
         .driver_event = areas->driver,
         .device_event = areas->device,
+        .staged = staging,
         .size = size,
         .avail_phase = PACKED_AVAIL,
         .used_phase = PACKED_PHASE,
@@ -47,57 +50,65 @@ static inline void packed_init(struct packed_ring *ring, const struct ring_areas
     };
 }
 
-static ALWAYS_INLINE void packed_push(struct packed_ring *ring, uint64_t address, uint32_t length,
-                                      unsigned slot, uint16_t flags)
-{
-    struct vring_packed_desc *descriptor = &ring->descriptors[ring->next_avail];
-
-    /*
-     * The device reads in order, so the wrong phase on a batch's first descriptor holds back all
-     * of it. That phase is the last lap's "available", which is never mistaken for "used".
-     */
-    flags |= ring->unpublished++ ? ring->avail_phase : ring->avail_phase ^ PACKED_PHASE;
-    descriptor->addr = address;
-    descriptor->len = length;
-    descriptor->id = slot;
-    store_relaxed(&descriptor->flags, flags);
-    if (unlikely(++ring->next_avail == ring->size)) {
-        ring->next_avail = 0;
-        ring->avail_phase ^= PACKED_PHASE;
-    }
-}
-
 /* The device sees the request after packed_publish(). */
 static ALWAYS_INLINE void packed_add(struct packed_ring *ring, unsigned slot,
                                      const struct chain *chain, bool indirect)
 {
-    struct vring_packed_desc *table = chain->table;
+    struct descriptor *staged = &ring->staged[ring->staged_count];
 
+    ring->staged_count += indirect ? 1 : chain->count;
 #pragma GCC unroll 3
     for (unsigned i = 0; i < chain->count; i++) {
         const struct segment *segment = &chain->segments[i];
+        uint16_t next = i + 1 < chain->count ? VRING_DESC_F_NEXT : 0;
         if (indirect)
-            table[i] = (struct vring_packed_desc){
-                .addr = segment->guest_address, .len = segment->length, .flags = segment->flags};
+            chain->table[i] =
+                descriptor_make(segment->guest_address, segment->length, 0, segment->flags);
         else
-            packed_push(ring, segment->guest_address, segment->length, slot,
-                        segment->flags | (i + 1 < chain->count ? VRING_DESC_F_NEXT : 0));
+            staged[i] = descriptor_make(segment->guest_address, segment->length, slot,
+                                        segment->flags | next);
     }
     if (indirect)
-        packed_push(ring, chain->table_guest_address, chain->count * DESCRIPTOR_BYTES, slot,
-                    VRING_DESC_F_INDIRECT);
+        *staged = descriptor_make(chain->table_guest_address, chain->count * DESCRIPTOR_BYTES, slot,
+                                  VRING_DESC_F_INDIRECT);
+}
+
+/* The descriptor `distance` places after `position`, less than a lap away. */
+static inline void *packed_at(const struct packed_ring *ring, unsigned position, unsigned distance)
+{
+    position += distance;
+    return &ring->descriptors[position < ring->size ? position : position - ring->size];
+}
+
+static inline void packed_prefetch_publish(const struct packed_ring *ring)
+{
+    for (unsigned i = 0; i < ring->staged_count; i += DESCRIPTORS_PER_LINE)
+        prefetch_write(packed_at(ring, ring->next_avail, i));
+    prefetch_write(packed_at(ring, ring->next_avail, ring->staged_count - 1));
 }
 
 /* At least one request must have been added. */
 static inline void packed_publish(struct packed_ring *ring)
 {
-    struct vring_packed_desc *first = &ring->descriptors[ring->first_unpublished];
+    const struct packed_ring before = *ring;
 
-    /* Pairs with the device's acquiring load of the flags. */
-    store_release(&first->flags, first->flags ^ PACKED_PHASE);
-    ring->first_unpublished = ring->next_avail;
-    ring->unchecked += ring->unpublished;
-    ring->unpublished = 0;
+    /* The device reads in order, so it sees nothing until the first is written: go backward. */
+    for (unsigned i = before.staged_count; i--;) {
+        struct descriptor *descriptor = packed_at(&before, before.next_avail, i);
+        bool wrapped = before.next_avail + i >= before.size;
+        uint64_t phase = before.avail_phase ^ (wrapped ? PACKED_PHASE : 0);
+
+        descriptor->address = before.staged[i].address;
+        /* Pairs with the device's acquiring load of the flags. */
+        store_release(&descriptor->rest, before.staged[i].rest | phase << 48);
+    }
+    ring->next_avail += before.staged_count;
+    if (before.next_avail + before.staged_count >= before.size) {
+        ring->next_avail -= before.size;
+        ring->avail_phase ^= PACKED_PHASE;
+    }
+    ring->unchecked += before.staged_count;
+    ring->staged_count = 0;
 }
 
 /* A full fence must lie between packed_publish() and this (section 2.8.21.3). */
@@ -144,14 +155,11 @@ static inline void packed_prefetch_poll(const struct packed_ring *ring)
     prefetch_read(&ring->descriptors[ring->next_used]);
 }
 
-/* Fetches `count` descriptors that may be used, and the places of those that will replace them. */
+/* Fetches the lines of `count` descriptors that may be used. */
 static inline void packed_prefetch_batch(const struct packed_ring *ring, unsigned count)
 {
-    for (unsigned i = 0; i < count; i += CACHE_LINE / DESCRIPTOR_BYTES) {
-        unsigned used = ring->next_used + i, avail = ring->next_avail + i;
-        prefetch_read(&ring->descriptors[used < ring->size ? used : used - ring->size]);
-        prefetch_write(&ring->descriptors[avail < ring->size ? avail : avail - ring->size]);
-    }
+    for (unsigned i = 0; i < count; i += DESCRIPTORS_PER_LINE)
+        prefetch_read(packed_at(ring, ring->next_used, i));
 }
 
 /* After turning them on, fence and look at the ring again. */

@@ -15,9 +15,11 @@
 #define SPLIT_EVENT_PERIOD 0x1000
 
 struct split_ring {
-    struct vring_desc *descriptors;
+    struct descriptor *descriptors; /* address, length, flags, next */
     struct vring_avail *avail;
     struct vring_used *used;
+    uint16_t *staged; /* private: the heads added since split_publish() */
+    uint16_t staged_count;
     uint16_t mask;
     uint16_t next_avail;
     uint16_t kick_checked; /* next_avail at the last decision to kick or not */
@@ -37,31 +39,30 @@ static inline size_t split_device_area_bytes(unsigned size)
     return sizeof(struct vring_used) + size * sizeof(struct vring_used_elem) + sizeof(uint16_t);
 }
 
+/* `staging` is private memory of DESCRIPTOR_BYTES for each place in the ring. */
 static inline void split_init(struct split_ring *ring, const struct ring_areas *areas,
-                              unsigned size, bool event_idx)
+                              unsigned size, bool event_idx, void *staging)
 {
     *ring = (struct split_ring){
         .descriptors = areas->descriptors,
         .avail = areas->driver,
         .used = areas->device,
+        .staged = staging,
         .mask = size - 1,
         .event_idx = event_idx,
     };
 }
 
-static ALWAYS_INLINE void split_write_chain(struct vring_desc *table, unsigned first,
+static ALWAYS_INLINE void split_write_chain(struct descriptor *table, unsigned first,
                                             const struct chain *chain)
 {
 #pragma GCC unroll 3
     for (unsigned i = 0; i < chain->count; i++) {
         const struct segment *segment = &chain->segments[i];
         bool last = i + 1 == chain->count;
-        table[first + i] = (struct vring_desc){
-            .addr = segment->guest_address,
-            .len = segment->length,
-            .flags = segment->flags | (last ? 0 : VRING_DESC_F_NEXT),
-            .next = last ? 0 : first + i + 1,
-        };
+        table[first + i] = descriptor_make(segment->guest_address, segment->length,
+                                           segment->flags | (last ? 0 : VRING_DESC_F_NEXT),
+                                           last ? 0 : first + i + 1);
     }
 }
 
@@ -73,19 +74,36 @@ static ALWAYS_INLINE void split_add(struct split_ring *ring, unsigned slot,
 
     if (indirect) {
         split_write_chain(chain->table, 0, chain);
-        ring->descriptors[head] = (struct vring_desc){
-            .addr = chain->table_guest_address,
-            .len = chain->count * DESCRIPTOR_BYTES,
-            .flags = VRING_DESC_F_INDIRECT,
-        };
+        ring->descriptors[head] = descriptor_make(
+            chain->table_guest_address, chain->count * DESCRIPTOR_BYTES, VRING_DESC_F_INDIRECT, 0);
     } else {
         split_write_chain(ring->descriptors, head, chain);
     }
-    ring->avail->ring[ring->next_avail++ & ring->mask] = head;
+    ring->staged[ring->staged_count++] = head;
+}
+
+static inline uint16_t *split_avail_event(const struct split_ring *ring)
+{
+    return (uint16_t *)&ring->used->ring[ring->mask + 1];
+}
+
+static inline void split_prefetch_publish(const struct split_ring *ring)
+{
+    prefetch_write(&ring->avail->ring[ring->next_avail & ring->mask]);
+    prefetch_write(&ring->avail->ring[(ring->next_avail + ring->staged_count - 1) & ring->mask]);
+    prefetch_write(&ring->avail->idx);
+    if (ring->event_idx)
+        prefetch_read(split_avail_event(ring));
 }
 
 static inline void split_publish(struct split_ring *ring)
 {
+    const struct split_ring before = *ring;
+
+    for (unsigned i = 0; i < before.staged_count; i++)
+        before.avail->ring[(before.next_avail + i) & before.mask] = before.staged[i];
+    ring->next_avail += before.staged_count;
+    ring->staged_count = 0;
     /* Pairs with the device's acquiring load of the index. */
     store_release(&ring->avail->idx, ring->next_avail);
 }
@@ -98,8 +116,7 @@ static inline bool split_needs_kick(struct split_ring *ring)
     ring->kick_checked = ring->next_avail;
     if (!ring->event_idx)
         return !(load_relaxed(&ring->used->flags) & VRING_USED_F_NO_NOTIFY);
-    const uint16_t *avail_event = (const uint16_t *)&ring->used->ring[ring->mask + 1];
-    return vring_need_event(load_relaxed(avail_event), ring->next_avail, before);
+    return vring_need_event(load_relaxed(split_avail_event(ring)), ring->next_avail, before);
 }
 
 static inline unsigned split_used_count(const struct split_ring *ring)
@@ -127,7 +144,7 @@ static inline void split_prefetch_poll(const struct split_ring *ring)
     prefetch_read(&ring->used->idx);
 }
 
-/* Fetches the lines of `count` used entries, and of the avail entries that will replace them. */
+/* Fetches the lines of `count` used entries. */
 static inline void split_prefetch_batch(const struct split_ring *ring, unsigned count)
 {
     const unsigned per_line = CACHE_LINE / sizeof(struct vring_used_elem);
@@ -135,8 +152,6 @@ static inline void split_prefetch_batch(const struct split_ring *ring, unsigned 
     for (unsigned i = 0; i < count; i += per_line)
         prefetch_read(&ring->used->ring[(ring->next_used + i) & ring->mask]);
     prefetch_read(&ring->used->ring[(ring->next_used + count - 1) & ring->mask]);
-    prefetch_write(&ring->avail->ring[ring->next_avail & ring->mask]);
-    prefetch_write(&ring->avail->ring[(ring->next_avail + count - 1) & ring->mask]);
 }
 
 static ALWAYS_INLINE void split_prefetch_slot(const struct split_ring *ring, unsigned slot,

@@ -58,15 +58,17 @@ static int create_queue(struct vm *vm, const struct options *options, const stru
         .stats = &vm->stats,
         .vm = vm,
         .areas = {ring, ring + layout->driver_area, ring + layout->device_area},
+        .staging = must_alloc(options->ring_size * DESCRIPTOR_BYTES),
         .kick_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
         .call_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
     };
     if (queue->kick_fd < 0 || queue->call_fd < 0)
         return fail(error, last_errno(), "cannot create an eventfd: %s", strerror(errno));
     if (options->packed)
-        packed_init(&queue->packed, &queue->areas, options->ring_size, vm->event_idx);
+        packed_init(&queue->packed, &queue->areas, options->ring_size, vm->event_idx,
+                    queue->staging);
     else
-        split_init(&queue->split, &queue->areas, options->ring_size, vm->event_idx);
+        split_init(&queue->split, &queue->areas, options->ring_size, vm->event_idx, queue->staging);
     queue_set_interrupts(queue, options->packed, false);
 
     int rc = workload_init(&queue->workload, options, geometry, vm->index, index, options->queues,
@@ -191,6 +193,7 @@ void vm_destroy(struct vm *vm)
         close_fd(&queue->call_fd);
         workload_destroy(&queue->workload);
         free(queue->slots);
+        free(queue->staging);
     }
     free(vm->queues);
     guest_memory_destroy(&vm->memory);

@@ -29,6 +29,7 @@ struct queue {
 
     struct vm *vm;
     struct ring_areas areas;
+    void *staging;
     int kick_fd, call_fd;
     bool awake; /* with --interrupts: being polled, with its interrupts off */
 } CACHE_ALIGNED;
