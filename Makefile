@@ -13,7 +13,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvl
 	-Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
 # Guest memory is read through many types.
 CODEGEN := -fno-strict-aliasing
-# One file sees DPDK's headers. Their -march flag is left out, to keep the build portable.
+# Only vhost/transport/ sees DPDK's headers. Their -march flag is left out, to keep the build portable.
 DPDK_CFLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I libdpdk)) \
 	-include rte_config.h -DALLOW_EXPERIMENTAL_API
 CORE_LIBS := -luring -laio -luuid -lm
@@ -44,7 +44,7 @@ $(BUILD)/obj/%.o: %.c
 	@echo "  CC  $<"
 	@$(CC) $(C_DIALECT) $(WARNINGS) $(CODEGEN) $(CPPFLAGS) $(CFLAGS) $(EXTRA) -MMD -MP -c -o $@ $<
 
-$(BUILD)/obj/vhost/transport.o: EXTRA = $(DPDK_CFLAGS)
+$(BUILD)/obj/vhost/transport/%.o: EXTRA = $(DPDK_CFLAGS)
 
 $(BUILD)/ringwayd: $(TARGET) $(VHOST) $(CORE)
 	@echo "  LD  $@"
@@ -105,7 +105,7 @@ build/tidy/%.ok: %.c .clang-tidy $(filter %.h,$(C_FILES))
 	@clang-tidy --quiet $< -- $(C_DIALECT) $(EXTRA) >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@touch $@
 
-build/tidy/vhost/transport.ok: EXTRA = $(DPDK_CFLAGS)
+build/tidy/vhost/transport/%.ok: EXTRA = $(DPDK_CFLAGS)
 
 format: $(VENV)/.ready ## Format the C and Python sources
 	@clang-format -i $(C_FILES)

@@ -111,18 +111,22 @@ static void *reactor_main(void *argument)
         if (work) {
             counter_add(&reactor->busy_ticks, end - start);
             idle_since = end;
-        } else {
-            if (unlikely(end - idle_since > poll_before_sleep_ticks)) {
-                /* A wake-up that brings no work goes back to sleep after one turn. */
-                if (!try_to_sleep(reactor))
-                    idle_since = end;
-                end = reactor_update_now(reactor);
-            }
-            counter_add(&reactor->idle_ticks, end - start);
+        } else if (unlikely(end - idle_since > poll_before_sleep_ticks)) {
+            /* A wake-up that brings no work goes back to sleep after one turn. */
+            if (!try_to_sleep(reactor))
+                idle_since = end;
+            end = reactor_update_now(reactor);
         }
         start = end;
     }
     return NULL;
+}
+
+struct reactor_times reactor_times(const struct reactor *reactor)
+{
+    uint64_t busy = load_relaxed(&reactor->busy_ticks);
+
+    return (struct reactor_times){busy, clock_ticks() - reactor->start_ticks - busy};
 }
 
 static void reactor_free(struct reactor *reactor)
@@ -138,6 +142,7 @@ static struct reactor *reactor_new(int cpu)
 
     reactor->index = reactor_count;
     reactor->cpu = cpu;
+    reactor->start_ticks = clock_ticks();
     reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (reactor_watch(reactor, reactor->wake_fd) < 0) {

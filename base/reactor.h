@@ -53,7 +53,7 @@ struct reactor {
     uint64_t now CACHE_ALIGNED; /* ticks, as of the turn's start or of reactor_update_now() */
     struct poller *pollers[POLL_PHASES];
     bool stopping;
-    uint64_t busy_ticks, idle_ticks;
+    uint64_t start_ticks, busy_ticks;
 
     /* Shared with senders. */
     struct mailbox mailbox CACHE_ALIGNED;
@@ -88,6 +88,14 @@ void reactor_unwatch(struct reactor *reactor, int fd);
 /* Any thread but another reactor, and not from a poller. They wait until it is done. */
 void reactor_add_poller(struct reactor *reactor, enum poll_phase phase, struct poller *poller);
 void reactor_remove_poller(struct reactor *reactor, struct poller *poller);
+
+struct reactor_times {
+    uint64_t busy_ticks; /* in turns that found work */
+    uint64_t idle_ticks; /* polling in vain, or asleep */
+};
+
+/* Any thread. */
+struct reactor_times reactor_times(const struct reactor *reactor);
 
 /* On the reactor. */
 unsigned reactor_turn(struct reactor *reactor);

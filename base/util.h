@@ -28,6 +28,7 @@
 
 #define ARRAY_SIZE(a) (sizeof(a) / sizeof((a)[0]))
 #define BIT(n) (1ULL << (n))
+#undef container_of /* DPDK has one too */
 #define container_of(pointer, type, member) ((type *)((char *)(pointer) - (offsetof(type, member))))
 
 /* For our own invariants, in release builds too. Never for input. */

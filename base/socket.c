@@ -1,0 +1,69 @@
+#include "base/socket.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static int remove_stale(const struct sockaddr_un *address, struct error *error)
+{
+    const char *path = address->sun_path;
+    struct stat status;
+
+    if (lstat(path, &status) < 0)
+        return 0; /* bind() will name any real trouble */
+    if (!S_ISSOCK(status.st_mode))
+        return fail(error, -EEXIST, "'%s' is there and is not a socket; move it away", path);
+
+    int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int rc = probe < 0 || connect(probe, (const struct sockaddr *)address, sizeof(*address)) < 0
+                 ? last_errno()
+                 : 0;
+    close_fd(&probe);
+    if (rc == 0 || rc == -EAGAIN)
+        return fail(error, -EEXIST, "socket '%s' is in use: another process is listening on it",
+                    path);
+    if (rc != -ECONNREFUSED)
+        return fail(error, rc, "cannot tell whether socket '%s' is in use", path);
+    if (unlink(path) < 0)
+        return fail(error, last_errno(), "cannot remove the stale socket '%s'", path);
+    return 0;
+}
+
+int socket_listen(const char *path, struct error *error)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t length = strlen(path);
+
+    if (length == 0)
+        return fail(error, -EINVAL, "a socket path cannot be empty");
+    if (length >= SOCKET_PATH_BYTES)
+        return fail(error, -EINVAL,
+                    "socket path '%.300s' is too long: it has %zu bytes, and the limit is %zu",
+                    path, length, SOCKET_PATH_BYTES - 1);
+    memcpy(address.sun_path, path, length);
+    int rc = remove_stale(&address, error);
+    if (rc < 0)
+        return rc;
+
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0 ||
+        listen(fd, SOMAXCONN) < 0) {
+        rc = fail(error, last_errno(), "cannot create socket '%s'", path);
+        close_fd(&fd);
+        return rc;
+    }
+    return fd;
+}
+
+int socket_set_access(const char *path, gid_t group, struct error *error)
+{
+    if (group != NO_GROUP && lchown(path, -1, group) < 0)
+        return fail(error, last_errno(),
+                    "cannot give socket '%s' to group %d; the daemon's user must be a member", path,
+                    (int)group);
+    if (fchmodat(AT_FDCWD, path, group == NO_GROUP ? 0600 : 0660, AT_SYMLINK_NOFOLLOW) < 0)
+        return fail(error, last_errno(), "cannot set the mode of socket '%s'", path);
+    return 0;
+}

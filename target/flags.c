@@ -1,0 +1,168 @@
+#include "target/flags.h"
+
+#include <getopt.h>
+#include <grp.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/cpumask.h"
+#include "base/log.h"
+#include "base/socket.h"
+
+#define DEFAULT_RPC_SOCKET "/var/tmp/spdk.sock"
+
+static const char usage[] =
+    "Usage: ringwayd [OPTION]...\n"
+    "Serves disks to QEMU guests over vhost-user.\n"
+    "\n"
+    "  -S, --socket-dir DIR      where the disks' sockets go (default: the current folder)\n"
+    "  -r, --rpc-socket PATH     the JSON-RPC socket (default: " DEFAULT_RPC_SOCKET ")\n"
+    "  -m, --cpumask MASK        CPUs to run a reactor on, as 0x3, [0,1] or [2-5]\n"
+    "                            (default: the first that the process may use)\n"
+    "  -c, --config, --json FILE calls to make at the start, in SPDK's format\n"
+    "  -f, --pidfile FILE        write the process id here, once the daemon is ready\n"
+    "      --socket-group GROUP  let this group use the disks' sockets\n"
+    "      --rpc-group GROUP     let this group use the RPC socket\n"
+    "      --always-poll         never let an idle reactor sleep\n"
+    "      --interrupt-mode      let idle reactors sleep (the default)\n"
+    "      --wait-for-rpc        hold the configuration file back until framework_start_init\n"
+    "  -v, --version             print the version\n"
+    "  -h, --help                print this help\n"
+    "\n"
+    "These flags of SPDK's are accepted, and are not needed: -s, -u, -g, -p, -i, -n, -d, -R,\n"
+    "--no-huge, --huge-dir, --iova-mode, --base-virtaddr, --disable-cpumask-locks.\n";
+
+enum {
+    FLAG_SOCKET_GROUP = 256,
+    FLAG_RPC_GROUP,
+    FLAG_ALWAYS_POLL,
+    FLAG_INTERRUPT_MODE,
+    FLAG_WAIT_FOR_RPC,
+    FLAG_NEEDLESS,
+};
+
+static const char short_options[] = ":S:r:m:c:f:vhs:ugp:i:n:dR";
+static const struct option long_options[] = {
+    {"socket-dir", required_argument, NULL, 'S'},
+    {"rpc-socket", required_argument, NULL, 'r'},
+    {"cpumask", required_argument, NULL, 'm'},
+    {"config", required_argument, NULL, 'c'},
+    {"json", required_argument, NULL, 'c'},
+    {"pidfile", required_argument, NULL, 'f'},
+    {"socket-group", required_argument, NULL, FLAG_SOCKET_GROUP},
+    {"rpc-group", required_argument, NULL, FLAG_RPC_GROUP},
+    {"always-poll", no_argument, NULL, FLAG_ALWAYS_POLL},
+    {"interrupt-mode", no_argument, NULL, FLAG_INTERRUPT_MODE},
+    {"wait-for-rpc", no_argument, NULL, FLAG_WAIT_FOR_RPC},
+    {"version", no_argument, NULL, 'v'},
+    {"help", no_argument, NULL, 'h'},
+    {"mem-size", required_argument, NULL, FLAG_NEEDLESS},
+    {"no-pci", no_argument, NULL, FLAG_NEEDLESS},
+    {"single-file-segments", no_argument, NULL, FLAG_NEEDLESS},
+    {"main-core", required_argument, NULL, FLAG_NEEDLESS},
+    {"shm-id", required_argument, NULL, FLAG_NEEDLESS},
+    {"mem-channels", required_argument, NULL, FLAG_NEEDLESS},
+    {"limit-coredump", no_argument, NULL, FLAG_NEEDLESS},
+    {"huge-unlink", no_argument, NULL, FLAG_NEEDLESS},
+    {"no-huge", no_argument, NULL, FLAG_NEEDLESS},
+    {"huge-dir", required_argument, NULL, FLAG_NEEDLESS},
+    {"iova-mode", required_argument, NULL, FLAG_NEEDLESS},
+    {"base-virtaddr", required_argument, NULL, FLAG_NEEDLESS},
+    {"disable-cpumask-locks", no_argument, NULL, FLAG_NEEDLESS},
+    {0},
+};
+
+static int parse_group(const char *text, gid_t *gid, struct error *error)
+{
+    const struct group *group = getgrnam(text);
+    char *end;
+    unsigned long number = strtoul(text, &end, 10);
+
+    if (!group && (end == text || *end || number >= NO_GROUP))
+        return fail(error, -EINVAL, "there is no group '%s'", text);
+    *gid = group ? group->gr_gid : number;
+    return 0;
+}
+
+static void choose_first_cpu(cpu_set_t *cpus)
+{
+    cpu_set_t allowed;
+    int cpu = 0;
+
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0)
+        while (!CPU_ISSET(cpu, &allowed))
+            cpu++;
+    CPU_ZERO(cpus);
+    CPU_SET(cpu, cpus);
+}
+
+static int take(int option, int long_index, struct flags *flags, struct error *error)
+{
+    switch (option) {
+    case 'S':
+        flags->socket_dir = optarg;
+        return 0;
+    case 'r':
+        flags->rpc_socket = optarg;
+        return 0;
+    case 'm':
+        return cpumask_parse(optarg, &flags->cpus, error);
+    case 'c':
+        if (flags->config_path)
+            return fail(error, -EINVAL, "only one configuration file can be given");
+        flags->config_path = optarg;
+        return 0;
+    case 'f':
+        flags->pid_path = optarg;
+        return 0;
+    case FLAG_SOCKET_GROUP:
+        return parse_group(optarg, &flags->socket_group, error);
+    case FLAG_RPC_GROUP:
+        return parse_group(optarg, &flags->rpc_group, error);
+    case FLAG_ALWAYS_POLL:
+    case FLAG_INTERRUPT_MODE:
+        flags->always_poll = option == FLAG_ALWAYS_POLL;
+        return 0;
+    case FLAG_WAIT_FOR_RPC:
+        flags->wait_for_rpc = true;
+        return 0;
+    case 'v':
+        puts("ringwayd " RINGWAY_VERSION);
+        return 1;
+    case 'h':
+        fputs(usage, stdout);
+        return 1;
+    case FLAG_NEEDLESS:
+        log_info("--%s is not needed, and has no effect", long_options[long_index].name);
+        return 0;
+    default:
+        log_info("-%c is not needed, and has no effect", option);
+        return 0;
+    }
+}
+
+int flags_parse(int argc, char **argv, struct flags *flags, struct error *error)
+{
+    int option, long_index = 0;
+
+    *flags = (struct flags){.socket_dir = ".",
+                            .rpc_socket = DEFAULT_RPC_SOCKET,
+                            .socket_group = NO_GROUP,
+                            .rpc_group = NO_GROUP};
+    choose_first_cpu(&flags->cpus);
+    while ((option = getopt_long(argc, argv, short_options, long_options, &long_index)) != -1) {
+        if (option == ':')
+            return fail(error, -EINVAL, "%s needs a value", argv[optind - 1]);
+        if (option == '?' && optopt > 0 && optopt < FLAG_SOCKET_GROUP)
+            return fail(error, -EINVAL, "unknown flag -%c", optopt);
+        if (option == '?')
+            return fail(error, -EINVAL, "unknown flag %s", argv[optind - 1]);
+
+        int rc = take(option, long_index, flags, error);
+        if (rc != 0)
+            return rc;
+    }
+    if (optind < argc)
+        return fail(error, -EINVAL, "unexpected argument '%s'", argv[optind]);
+    return 0;
+}

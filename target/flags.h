@@ -1,0 +1,18 @@
+/* The daemon's command line. */
+#pragma once
+
+#include <sched.h>
+#include <sys/types.h>
+
+#include "base/error.h"
+
+struct flags {
+    const char *socket_dir, *rpc_socket;
+    const char *config_path, *pid_path; /* may be NULL */
+    cpu_set_t cpus;
+    gid_t socket_group, rpc_group;
+    bool always_poll, wait_for_rpc;
+};
+
+/* Returns 1 when it has printed the help or the version, and there is nothing more to do. */
+int flags_parse(int argc, char **argv, struct flags *flags, struct error *error);

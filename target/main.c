@@ -1,0 +1,139 @@
+/* ringwayd: starts the parts in order, waits for a signal, and stops them in reverse. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/control.h"
+#include "base/cpumask.h"
+#include "base/log.h"
+#include "bdev/bdev.h"
+#include "target/flags.h"
+#include "target/rpc/server.h"
+#include "target/startup.h"
+#include "vhost/controller.h"
+
+#define EXIT_USAGE 2
+
+static sigset_t stop_signals;
+
+/* Before there are threads, which inherit the signal mask. */
+static void prepare_process(void)
+{
+    struct rlimit files;
+
+    umask(0077); /* no socket is open to others, even for a moment */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    sigemptyset(&stop_signals);
+    sigaddset(&stop_signals, SIGTERM);
+    sigaddset(&stop_signals, SIGINT);
+    sigaddset(&stop_signals, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &stop_signals, NULL);
+
+    /* Each queue takes four descriptors. */
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+static int write_pid_file(const char *path, struct error *error)
+{
+    FILE *file = fopen(path, "we");
+
+    if (file) {
+        fchmod(fileno(file), 0644);
+        fprintf(file, "%d\n", (int)getpid());
+    }
+    if (!file || fclose(file) != 0)
+        return fail(error, last_errno(), "cannot write the pid file '%s'", path);
+    return 0;
+}
+
+static int serve(const struct flags *flags, struct error *error)
+{
+    char cpus[CPUMASK_TEXT_BYTES];
+    int rc = 0, signal_number;
+
+    if (!flags->wait_for_rpc) {
+        control_lock();
+        rc = startup_finish(error);
+        control_unlock();
+    }
+    if (rc < 0 || (flags->pid_path && (rc = write_pid_file(flags->pid_path, error)) < 0))
+        return rc;
+    if ((rc = rpc_server_start(error)) == 0) {
+        log_info("ringwayd %s is ready: reactors on %s, RPC at %s", RINGWAY_VERSION,
+                 cpumask_format(&flags->cpus, cpus), flags->rpc_socket);
+        sigwait(&stop_signals, &signal_number);
+        log_info("stopping on SIG%s", sigabbrev_np(signal_number));
+    }
+    if (flags->pid_path)
+        unlink(flags->pid_path);
+    return rc;
+}
+
+static int run(const struct flags *flags, struct error *error)
+{
+    int rc = reactors_start(&flags->cpus, flags->always_poll, error);
+
+    if (rc < 0)
+        return rc;
+    bdevs_start();
+    if ((rc = vhost_start(flags->socket_dir, flags->socket_group, error)) == 0) {
+        rc = serve(flags, error);
+        rpc_server_stop_clients();
+        control_lock();
+        vhost_stop();
+        control_unlock();
+    }
+    control_lock();
+    bdevs_stop();
+    control_unlock();
+    reactors_stop();
+    return rc;
+}
+
+static int start(const struct flags *flags, struct error *error)
+{
+    if (flags->config_path) {
+        struct config *config = config_read(flags->config_path, error);
+
+        if (!config)
+            return error->code;
+        startup_set_config(config);
+    }
+    /* The RPC socket comes first and goes last: it keeps a second daemon off our disks. */
+    int rc = rpc_server_listen(flags->rpc_socket, flags->rpc_group, error);
+    if (rc == 0)
+        rc = run(flags, error);
+    rpc_server_close();
+    startup_set_config(NULL);
+    return rc;
+}
+
+int main(int argc, char **argv)
+{
+    struct flags flags;
+    struct error error;
+    int rc = flags_parse(argc, argv, &flags, &error);
+
+    if (rc < 0)
+        fprintf(stderr, "ringwayd: %s\nTry 'ringwayd --help'.\n", error.text);
+    if (rc != 0)
+        return rc < 0 ? EXIT_USAGE : EXIT_SUCCESS;
+
+    prepare_process();
+    log_start();
+    rc = start(&flags, &error);
+    if (rc == -EINVAL)
+        log_error("%s", error.text);
+    else if (rc < 0)
+        log_error("%s: %s", strerror(-rc), error.text);
+    log_stop();
+    return rc < 0 || startup_has_failed() ? EXIT_FAILURE : EXIT_SUCCESS;
+}

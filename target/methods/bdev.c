@@ -1,0 +1,131 @@
+/* Methods about bdevs of any kind. */
+#include "base/clock.h"
+#include "target/methods/kinds.h"
+
+static struct bdev_kind *kinds;
+
+void bdev_kind_register(struct bdev_kind *kind)
+{
+    kind->next = kinds;
+    kinds = kind;
+}
+
+static const struct bdev_kind *kind_of(const struct bdev *bdev)
+{
+    const struct bdev_kind *kind = kinds;
+
+    while (kind && kind->ops != bdev->ops)
+        kind = kind->next;
+    ASSERT(kind);
+    return kind;
+}
+
+bool parse_uuid(const char *text, uuid_t uuid, struct error *error)
+{
+    uuid_clear(uuid);
+    if (!text || uuid_parse(text, uuid) == 0)
+        return true;
+    error_format(error, -EINVAL, "uuid '%.60s' is not 8-4-4-4-12 hexadecimal digits", text);
+    return false;
+}
+
+json_t *uuid_to_json(const uuid_t uuid)
+{
+    char text[UUID_STR_LEN];
+
+    uuid_unparse_lower(uuid, text);
+    return json_string(text);
+}
+
+struct bdev *find_bdev_of_kind(const char *name, const struct bdev_ops *ops, struct error *error)
+{
+    struct bdev *bdev = bdev_find(name, error);
+
+    if (!bdev || bdev->ops == ops)
+        return bdev;
+    error_format(error, -ENODEV, "bdev '%s' is of kind %s, not %s", bdev->name, bdev->ops->kind,
+                 ops->kind);
+    return NULL;
+}
+
+json_t *delete_bdev_of_kind(json_t *params, const struct bdev_ops *ops, struct error *error)
+{
+    struct bdev *bdev;
+    const char *name;
+
+    if (!rpc_parse(params, error, REQUIRED("name", &name)) ||
+        !(bdev = find_bdev_of_kind(name, ops, error)))
+        return NULL;
+    bdev_remove(bdev);
+    return json_true();
+}
+
+json_t *announce_bdev(struct bdev *bdev)
+{
+    apply_pending_split(bdev);
+    return json_string(bdev->name);
+}
+
+void save_bdevs(json_t *calls)
+{
+    struct bdev *bdev;
+
+    bdev_foreach (bdev)
+        if (kind_of(bdev)->save)
+            kind_of(bdev)->save(bdev, calls);
+    save_pending_splits(calls);
+}
+
+static json_t *describe(const struct bdev *bdev)
+{
+    const struct bdev_kind *kind = kind_of(bdev);
+    json_t *specific = json_object(), *users = json_array();
+    struct bdev_user *user;
+    int writable = !bdev->read_only;
+
+    if (kind->describe)
+        json_object_set_new(specific, bdev->ops->kind, kind->describe(bdev));
+    TAILQ_FOREACH (user, &bdev->users, link)
+        json_array_append_new(users, json_string(user->name));
+
+    json_t *limits = json_pack("{si si si si}", "rw_ios_per_sec", 0, "rw_mbytes_per_sec", 0,
+                               "r_mbytes_per_sec", 0, "w_mbytes_per_sec", 0);
+    json_t *types = json_pack("{sb sb sb sb sb}", "read", 1, "write", writable, "unmap", writable,
+                              "flush", 1, "write_zeroes", writable);
+    return json_pack("{ss s[o] ss si si sI so so sb so sb so so}", "name", bdev->name, "aliases",
+                     uuid_to_json(bdev->uuid), "product_name", bdev->ops->product, "block_size",
+                     bdev->block_size, "physical_block_size", bdev->physical_block_size,
+                     "num_blocks", (json_int_t)(bdev->size / bdev->block_size), "uuid",
+                     uuid_to_json(bdev->uuid), "assigned_rate_limits", limits, "claimed",
+                     !TAILQ_EMPTY(&bdev->users), "claimed_by", users, "zoned", 0,
+                     "supported_io_types", types, "driver_specific", specific);
+}
+
+RPC_METHOD(bdev_get_bdevs)
+{
+    const char *name = NULL;
+    uint32_t timeout_ms = 0;
+    struct bdev *bdev;
+
+    if (!rpc_parse(params, error, OPTIONAL("name", &name), OPTIONAL("timeout", &timeout_ms)))
+        return NULL;
+    if (name) {
+        uint64_t deadline = clock_ns() + timeout_ms * NS_PER_MS;
+
+        while (!(bdev = bdev_find(name, error)))
+            if (!rpc_wait_for_change(deadline))
+                return NULL;
+        return json_pack("[o]", describe(bdev));
+    }
+
+    json_t *list = json_array();
+    bdev_foreach (bdev)
+        json_array_append_new(list, describe(bdev));
+    return list;
+}
+
+/* A bdev is ready when the call that creates it returns, so there is never anything to wait for. */
+RPC_METHOD(bdev_wait_for_examine)
+{
+    return rpc_parse(params, error) ? json_true() : NULL;
+}

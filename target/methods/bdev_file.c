@@ -1,0 +1,88 @@
+/* Methods for uring and aio bdevs. */
+#include "bdev/file.h"
+#include "target/methods/kinds.h"
+
+static json_t *create(json_t *params, typeof(bdev_uring_create) *create_bdev, struct error *error)
+{
+    const char *uuid_text = NULL;
+    uuid_t uuid;
+    struct bdev_file_options options = {.uuid = uuid};
+    bool fallocate; /* asks for discard and write-zeroes, which are always there */
+    struct bdev *bdev;
+
+    if (!rpc_parse(params, error, REQUIRED("name", &options.name),
+                   REQUIRED("filename", &options.path), OPTIONAL("block_size", &options.block_size),
+                   OPTIONAL("readonly", &options.read_only), OPTIONAL("uuid", &uuid_text),
+                   OPTIONAL("fallocate", &fallocate), ONLY_OFF("nowait")) ||
+        !parse_uuid(uuid_text, uuid, error) || create_bdev(&options, &bdev, error) < 0)
+        return NULL;
+    return announce_bdev(bdev);
+}
+
+static json_t *rescan(json_t *params, const struct bdev_ops *ops, struct error *error)
+{
+    struct bdev *bdev;
+    const char *name;
+
+    if (!rpc_parse(params, error, REQUIRED("name", &name)) ||
+        !(bdev = find_bdev_of_kind(name, ops, error)))
+        return NULL;
+    return rpc_true_unless(bdev_file_rescan(bdev, error));
+}
+
+RPC_METHOD(bdev_uring_create)
+{
+    return create(params, bdev_uring_create, error);
+}
+
+RPC_METHOD(bdev_uring_rescan)
+{
+    return rescan(params, &bdev_uring_ops, error);
+}
+
+RPC_METHOD(bdev_uring_delete)
+{
+    return delete_bdev_of_kind(params, &bdev_uring_ops, error);
+}
+
+RPC_METHOD(bdev_aio_create)
+{
+    return create(params, bdev_aio_create, error);
+}
+
+RPC_METHOD(bdev_aio_rescan)
+{
+    return rescan(params, &bdev_aio_ops, error);
+}
+
+RPC_METHOD(bdev_aio_delete)
+{
+    return delete_bdev_of_kind(params, &bdev_aio_ops, error);
+}
+
+static json_t *describe(const struct bdev *bdev)
+{
+    return json_pack("{ss sb sb}", "filename", bdev_file_path(bdev), "readonly", bdev->read_only,
+                     "direct", bdev_file_is_direct(bdev));
+}
+
+static void save(const struct bdev *bdev, json_t *calls)
+{
+    json_t *params =
+        json_pack("{ss ss si so}", "name", bdev->name, "filename", bdev_file_path(bdev),
+                  "block_size", bdev->block_size, "uuid", uuid_to_json(bdev->uuid));
+
+    if (bdev->read_only)
+        json_object_set_new(params, "readonly", json_true());
+    save_call(calls, bdev->ops == &bdev_uring_ops ? "bdev_uring_create" : "bdev_aio_create",
+              params);
+}
+
+__attribute__((constructor)) static void register_kinds(void)
+{
+    static struct bdev_kind kinds[] = {{&bdev_uring_ops, describe, save},
+                                       {&bdev_aio_ops, describe, save}};
+
+    bdev_kind_register(&kinds[0]);
+    bdev_kind_register(&kinds[1]);
+}

@@ -1,0 +1,138 @@
+/*
+ * Methods for splits. SPDK saves a split before the bdev that it divides, so a split of a bdev
+ * that is not there yet is kept, and made when that bdev appears.
+ */
+#include <string.h>
+
+#include "base/log.h"
+#include "bdev/split.h"
+#include "target/methods/kinds.h"
+
+#define PENDING_MAX 1024
+
+struct request {
+    const char *base;
+    uint32_t count;
+    uint64_t size_mib, size_blocks;
+};
+
+static json_t *pending; /* parameters, by the name of the base */
+
+static bool parse(json_t *params, struct request *request, struct error *error)
+{
+    *request = (struct request){0};
+    if (!rpc_parse(params, error, REQUIRED("base_bdev", &request->base),
+                   REQUIRED("split_count", &request->count),
+                   OPTIONAL("split_size_mb", &request->size_mib),
+                   OPTIONAL("split_size_blocks", &request->size_blocks)))
+        return false;
+    if (request->count == 0 || request->count > BDEV_SPLIT_PARTS_MAX)
+        error_format(error, -EINVAL, "split_count must be from 1 to %d", BDEV_SPLIT_PARTS_MAX);
+    else if (request->size_mib && request->size_blocks)
+        error_format(error, -EINVAL, "give split_size_mb or split_size_blocks, not both");
+    else
+        return true;
+    return false;
+}
+
+static json_t *create(struct bdev *base, const struct request *request, struct error *error)
+{
+    uint64_t unit = request->size_mib ? MIB : base->block_size;
+    uint64_t units = MIN(request->size_mib ?: request->size_blocks, BDEV_SIZE_MAX / unit + 1);
+
+    if (bdev_split_create(base, request->count, units * unit, error) < 0)
+        return NULL;
+
+    json_t *names = json_array();
+    for (unsigned i = 0; i < request->count; i++)
+        json_array_append_new(names, announce_bdev(bdev_split_part(base, i)));
+    return names;
+}
+
+static json_t *put_off(json_t *params, const char *base, struct error *error)
+{
+    if (json_object_get(pending, base))
+        return rpc_true_unless(
+            fail(error, -EEXIST, "a split is already waiting for bdev '%s'", base));
+    if (strlen(base) >= NAME_BYTES || json_object_size(pending) == PENDING_MAX)
+        return NULL; /* with the error of bdev_find() */
+    log_warning("there is no bdev '%s' yet; it will be split when it appears", base);
+    pending = pending ?: json_object();
+    json_object_set_new(pending, base, json_deep_copy(params));
+    return json_array();
+}
+
+void apply_pending_split(struct bdev *bdev)
+{
+    json_t *params = json_incref(json_object_get(pending, bdev->name)), *names = NULL;
+    struct request request;
+    struct error error;
+
+    if (!params)
+        return;
+    json_object_del(pending, bdev->name);
+    if (!parse(params, &request, &error) || !(names = create(bdev, &request, &error)))
+        log_error("cannot split bdev '%s': %s", bdev->name, error.text);
+    json_decref(names);
+    json_decref(params);
+}
+
+void save_pending_splits(json_t *calls)
+{
+    const char *base;
+    json_t *params;
+
+    json_object_foreach (pending, base, params)
+        save_call(calls, "bdev_split_create", json_deep_copy(params));
+}
+
+RPC_METHOD(bdev_split_create)
+{
+    struct request request;
+
+    if (!parse(params, &request, error))
+        return NULL;
+
+    struct bdev *base = bdev_find(request.base, error);
+    return base ? create(base, &request, error) : put_off(params, request.base, error);
+}
+
+RPC_METHOD(bdev_split_delete)
+{
+    struct bdev *base;
+    const char *name;
+
+    if (!rpc_parse(params, error, REQUIRED("base_bdev", &name)))
+        return NULL;
+    if (json_object_del(pending, name) == 0)
+        return json_true();
+    return (base = bdev_find(name, error)) ? rpc_true_unless(bdev_split_delete(base, error)) : NULL;
+}
+
+static json_t *describe(const struct bdev *part)
+{
+    struct bdev_split_info info = bdev_split_info(part);
+
+    return json_pack("{ss sI}", "base_bdev", info.base->name, "offset_blocks",
+                     (json_int_t)(info.offset / part->block_size));
+}
+
+/* The size is always saved. Without it, the parts would move when the base has grown. */
+static void save(const struct bdev *part, json_t *calls)
+{
+    struct bdev_split_info info = bdev_split_info(part);
+    bool in_mib = part->size % MIB == 0;
+
+    if (info.index == 0)
+        save_call(calls, "bdev_split_create",
+                  json_pack("{ss si sI}", "base_bdev", info.base->name, "split_count", info.count,
+                            in_mib ? "split_size_mb" : "split_size_blocks",
+                            (json_int_t)(part->size / (in_mib ? MIB : part->block_size))));
+}
+
+__attribute__((constructor)) static void register_kind(void)
+{
+    static struct bdev_kind kind = {&bdev_split_ops, describe, save};
+
+    bdev_kind_register(&kind);
+}

@@ -1,0 +1,150 @@
+/* Methods about the daemon as a whole. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "target/methods/kinds.h"
+#include "target/startup.h"
+#include "vhost/poller.h"
+
+/* The release of SPDK whose interface this one follows. Scripts choose parameters by it. */
+#define SPDK_MAJOR 26
+#define SPDK_MINOR 5
+
+/* What SPDK saves by itself, and tunes parts that Ringway does not have. */
+static struct rpc_method without_effect[] = {
+    {"accel_set_options"},       {"bdev_iscsi_set_options"},  {"bdev_nvme_set_hotplug"},
+    {"bdev_nvme_set_options"},   {"bdev_raid_set_options"},   {"bdev_set_options"},
+    {"framework_set_scheduler"}, {"fsdev_set_opts"},          {"iobuf_set_options"},
+    {"iscsi_set_options"},       {"nvmf_set_config"},         {"keyring_linux_set_options"},
+    {"nvmf_set_crdt"},           {"nvmf_set_max_subsystems"}, {"sock_impl_set_options"},
+    {"sock_set_default_impl"},
+};
+
+__attribute__((constructor)) static void register_without_effect(void)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(without_effect); i++)
+        rpc_register(&without_effect[i]);
+}
+
+RPC_METHOD(rpc_get_methods)
+{
+    bool current = false, include_aliases;
+
+    if (!rpc_parse(params, error, OPTIONAL("current", &current),
+                   OPTIONAL("include_aliases", &include_aliases)))
+        return NULL;
+
+    /* SPDK's load_config takes a current framework_start_init for a sign of progress. */
+    json_t *names = json_array();
+    for (const struct rpc_method *method = rpc_methods; method; method = method->next)
+        if (!current || !startup_is_finished() || strcmp(method->name, "framework_start_init") != 0)
+            json_array_append_new(names, json_string(method->name));
+    return names;
+}
+
+RPC_METHOD(spdk_get_version)
+{
+    if (!rpc_parse(params, error))
+        return NULL;
+    return json_pack("{ss s{si si si ss} ss}", "version", "Ringway v" RINGWAY_VERSION, "fields",
+                     "major", SPDK_MAJOR, "minor", SPDK_MINOR, "patch", 0, "suffix", "",
+                     "ringway_version", RINGWAY_VERSION);
+}
+
+RPC_METHOD(spdk_kill_instance)
+{
+    static const struct {
+        const char *name;
+        int number;
+    } signals[] = {{"SIGINT", SIGINT}, {"SIGTERM", SIGTERM}, {"SIGQUIT", SIGQUIT},
+                   {"SIGHUP", SIGHUP}, {"SIGKILL", SIGKILL}, {"SIGUSR1", SIGUSR1}};
+    const char *name;
+
+    if (!rpc_parse(params, error, REQUIRED("sig_name", &name)))
+        return NULL;
+    for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
+        char number[8];
+
+        snprintf(number, sizeof(number), "%d", signals[i].number);
+        if (strcmp(name, signals[i].name) == 0 || strcmp(name, number) == 0) {
+            kill(getpid(), signals[i].number == SIGKILL ? SIGKILL : SIGTERM);
+            return json_true();
+        }
+    }
+    return rpc_true_unless(fail(
+        error, -EINVAL, "'sig_name' must be SIGINT, SIGTERM, SIGQUIT, SIGHUP, SIGUSR1 or SIGKILL"));
+}
+
+RPC_METHOD(framework_start_init)
+{
+    if (!rpc_parse(params, error))
+        return NULL;
+    if (startup_finish(error) == 0)
+        return json_true();
+    /* As without --wait-for-rpc, the daemon does not run on half of a configuration. */
+    log_error("%s", error->text);
+    kill(getpid(), SIGTERM);
+    return NULL;
+}
+
+RPC_METHOD(framework_wait_init)
+{
+    if (!rpc_parse(params, error))
+        return NULL;
+    while (!startup_is_finished())
+        if (!rpc_wait_for_change(UINT64_MAX))
+            return rpc_true_unless(fail(error, -ECANCELED, "the daemon is stopping"));
+    return json_true();
+}
+
+RPC_METHOD(framework_get_subsystems)
+{
+    if (!rpc_parse(params, error))
+        return NULL;
+    return json_pack("[{ss s[]} {ss s[s]}]", "subsystem", "bdev", "depends_on", "subsystem",
+                     "vhost_blk", "depends_on", "bdev");
+}
+
+RPC_METHOD(framework_get_config)
+{
+    const char *name;
+    bool with_batches;
+
+    if (!rpc_parse(params, error, REQUIRED("name", &name), OPTIONAL("with_batches", &with_batches)))
+        return NULL;
+    if (strcmp(name, "bdev") != 0 && strcmp(name, "vhost_blk") != 0)
+        return rpc_true_unless(
+            fail(error, -EINVAL,
+                 "there is no subsystem '%.100s'; framework_get_subsystems lists them", name));
+
+    json_t *calls = json_array();
+    if (strcmp(name, "bdev") == 0)
+        save_bdevs(calls);
+    else
+        save_controllers(name, calls);
+    return calls;
+}
+
+RPC_METHOD(framework_get_reactors)
+{
+    if (!rpc_parse(params, error))
+        return NULL;
+
+    json_t *list = json_array();
+    for (unsigned i = 0; i < reactor_count; i++) {
+        struct reactor_times times = reactor_times(reactors[i]);
+
+        json_array_append_new(list, json_pack("{si sI sI sb si s[]}", "lcore", reactors[i]->cpu,
+                                              "busy", (json_int_t)times.busy_ticks, "idle",
+                                              (json_int_t)times.idle_ticks, "in_interrupt",
+                                              load_relaxed(&reactors[i]->sleeping), "queues",
+                                              poller_queue_count(reactors[i]), "lw_threads"));
+    }
+    return json_pack("{sI si so}", "tick_rate", (json_int_t)clock_hz, "pid", (int)getpid(),
+                     "reactors", list);
+}

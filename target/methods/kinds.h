@@ -1,0 +1,56 @@
+/*
+ * What the RPC layer needs to know about each kind of bdev and controller. A kind's file of
+ * methods registers it from a constructor. With the control lock.
+ */
+#pragma once
+
+#include "bdev/bdev.h"
+#include "target/rpc/method.h"
+#include "vhost/controller.h"
+
+struct bdev_kind {
+    const struct bdev_ops *ops;
+    /* Optional. Its entry in driver_specific. */
+    json_t *(*describe)(const struct bdev *bdev);
+    /* Optional. Appends the calls that would create it again. */
+    void (*save)(const struct bdev *bdev, json_t *calls);
+    struct bdev_kind *next;
+};
+
+struct controller_kind {
+    const struct vhost_device_ops *ops;
+    const char *subsystem;
+    /* The whole of backend_specific. */
+    json_t *(*describe)(const struct vhost_controller *controller);
+    /* Appends the calls that would create it again, or none when they would fail. */
+    void (*save)(const struct vhost_controller *controller, json_t *calls);
+    struct controller_kind *next;
+};
+
+void bdev_kind_register(struct bdev_kind *kind);
+void controller_kind_register(struct controller_kind *kind);
+
+/* A subsystem's part of the configuration. */
+void save_bdevs(json_t *calls);
+void save_pending_splits(json_t *calls);
+void save_controllers(const char *subsystem, json_t *calls);
+
+/* Takes over `params`. */
+static inline void save_call(json_t *calls, const char *method, json_t *params)
+{
+    json_array_append_new(calls, json_pack("{ss so}", "method", method, "params", params));
+}
+
+/* Refuses a bdev of another kind. */
+struct bdev *find_bdev_of_kind(const char *name, const struct bdev_ops *ops, struct error *error);
+/* The whole of a bdev_*_delete method. */
+json_t *delete_bdev_of_kind(json_t *params, const struct bdev_ops *ops, struct error *error);
+/* To be called for each bdev that a method has created. Returns its name. */
+json_t *announce_bdev(struct bdev *bdev);
+void apply_pending_split(struct bdev *bdev);
+
+/* NULL `text` gives the null UUID, which means "none" to bdev_register(). */
+bool parse_uuid(const char *text, uuid_t uuid, struct error *error);
+json_t *uuid_to_json(const uuid_t uuid);
+/* The parameters that every kind of controller is created with. */
+json_t *controller_params(const struct vhost_controller *controller);

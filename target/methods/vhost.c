@@ -1,0 +1,130 @@
+/* Methods about controllers of any kind. */
+#include <string.h>
+
+#include "base/cpumask.h"
+#include "target/methods/kinds.h"
+#include "vhost/transport.h"
+
+static struct controller_kind *kinds;
+
+void controller_kind_register(struct controller_kind *kind)
+{
+    kind->next = kinds;
+    kinds = kind;
+}
+
+static const struct controller_kind *kind_of(const struct vhost_controller *controller)
+{
+    const struct controller_kind *kind = kinds;
+
+    while (kind && kind->ops != controller->ops)
+        kind = kind->next;
+    ASSERT(kind);
+    return kind;
+}
+
+static json_t *cpumask_of(const struct vhost_controller *controller)
+{
+    char text[CPUMASK_TEXT_BYTES];
+    cpu_set_t cpus;
+
+    vhost_controller_cpus(controller, &cpus);
+    return json_string(cpumask_format(&cpus, text));
+}
+
+json_t *controller_params(const struct vhost_controller *controller)
+{
+    json_t *params = json_pack("{ss}", "ctrlr", controller->name);
+
+    if (controller->has_cpumask)
+        json_object_set_new(params, "cpumask", cpumask_of(controller));
+    if (controller->features & BIT(VIRTIO_F_RING_PACKED))
+        json_object_set_new(params, "packed_ring", json_true());
+    return params;
+}
+
+void save_controllers(const char *subsystem, json_t *calls)
+{
+    struct vhost_controller *controller;
+
+    TAILQ_FOREACH (controller, &vhost_controllers, link) {
+        const struct coalescing *coalescing = &controller->coalescing;
+        size_t before = json_array_size(calls);
+
+        if (strcmp(kind_of(controller)->subsystem, subsystem) == 0)
+            kind_of(controller)->save(controller, calls);
+        if (json_array_size(calls) > before && coalescing->delay_base_us)
+            save_call(calls, "vhost_controller_set_coalescing",
+                      json_pack("{ss sI sI}", "ctrlr", controller->name, "delay_base_us",
+                                (json_int_t)coalescing->delay_base_us, "iops_threshold",
+                                (json_int_t)coalescing->iops_threshold));
+    }
+}
+
+static json_t *describe_sessions(const struct vhost_controller *controller)
+{
+    struct session_summary sessions[CONTROLLER_SESSIONS_MAX];
+    unsigned count = transport_list_sessions(controller, sessions);
+    json_t *list = json_array();
+
+    for (unsigned i = 0; i < count; i++)
+        json_array_append_new(list, json_pack("{si sb si}", "vid", sessions[i].id, "started",
+                                              sessions[i].running_queues > 0, "running_queues",
+                                              sessions[i].running_queues));
+    return list;
+}
+
+static json_t *describe(const struct vhost_controller *controller)
+{
+    /* The folder's name need not be UTF-8, and then the socket is reported as null. */
+    return json_pack(
+        "{ss so sI sI so? sb so so}", "ctrlr", controller->name, "cpumask", cpumask_of(controller),
+        "delay_base_us", (json_int_t)controller->coalescing.delay_base_us, "iops_threshold",
+        (json_int_t)controller->coalescing.iops_threshold, "socket", json_string(controller->path),
+        "packed_ring", !!(controller->features & BIT(VIRTIO_F_RING_PACKED)), "sessions",
+        describe_sessions(controller), "backend_specific",
+        kind_of(controller)->describe(controller));
+}
+
+RPC_METHOD(vhost_get_controllers)
+{
+    struct vhost_controller *controller;
+    const char *name = NULL;
+
+    if (!rpc_parse(params, error, OPTIONAL("name", &name)))
+        return NULL;
+    if (name)
+        return (controller = vhost_controller_find(name, error))
+                   ? json_pack("[o]", describe(controller))
+                   : NULL;
+
+    json_t *list = json_array();
+    TAILQ_FOREACH (controller, &vhost_controllers, link)
+        json_array_append_new(list, describe(controller));
+    return list;
+}
+
+RPC_METHOD(vhost_delete_controller)
+{
+    struct vhost_controller *controller;
+    const char *name;
+
+    if (!rpc_parse(params, error, REQUIRED("ctrlr", &name)) ||
+        !(controller = vhost_controller_find(name, error)))
+        return NULL;
+    return rpc_true_unless(vhost_controller_delete(controller, error));
+}
+
+RPC_METHOD(vhost_controller_set_coalescing)
+{
+    struct vhost_controller *controller;
+    struct coalescing settings;
+    const char *name;
+
+    if (!rpc_parse(params, error, REQUIRED("ctrlr", &name),
+                   REQUIRED("delay_base_us", &settings.delay_base_us),
+                   REQUIRED("iops_threshold", &settings.iops_threshold)) ||
+        !(controller = vhost_controller_find(name, error)))
+        return NULL;
+    return rpc_true_unless(vhost_controller_set_coalescing(controller, settings, error));
+}

@@ -1,0 +1,84 @@
+/*
+ * How an RPC method is written. A handler runs with the control lock, and may block. It returns a
+ * new reference to its result, or NULL with `error` filled, having changed nothing.
+ */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/error.h"
+
+#define RPC_PARSE_ERROR (-32700)
+#define RPC_INVALID_REQUEST (-32600)
+#define RPC_METHOD_NOT_FOUND (-32601)
+#define RPC_INVALID_PARAMS (-32602)
+
+/* `params` is an object, or NULL when there were none. */
+typedef json_t *rpc_handler(json_t *params, struct error *error);
+
+struct rpc_method {
+    const char *name;
+    rpc_handler *handler; /* NULL: a tuning call of SPDK's, which is accepted and has no effect */
+    struct rpc_method *next;
+};
+
+/* Sorted by name. */
+extern struct rpc_method *rpc_methods;
+void rpc_register(struct rpc_method *method);
+
+/* Defines and registers a method. Its body follows, with `params` and `error` in scope. */
+#define RPC_METHOD(name)                                                                           \
+    static rpc_handler rpc_##name;                                                                 \
+    __attribute__((constructor)) static void register_##name(void)                                 \
+    {                                                                                              \
+        static struct rpc_method method = {#name, rpc_##name};                                     \
+        rpc_register(&method);                                                                     \
+    }                                                                                              \
+    static json_t *rpc_##name(json_t *params, struct error *error)
+
+/* With the control lock. */
+json_t *rpc_call(const char *name, json_t *params, struct error *error);
+/* For a handler that waits. Gives the lock up meanwhile; false at the deadline or at shutdown. */
+bool rpc_wait_for_change(uint64_t deadline_ns);
+void rpc_end_waits(void);
+
+/* Any thread. The code and the text that a client is given. */
+int rpc_error_code(const struct error *error);
+const char *rpc_error_text(const struct error *error, char *text, size_t size);
+
+/* The result of a method that has nothing to say but whether it worked. */
+static inline json_t *rpc_true_unless(int rc)
+{
+    return rc < 0 ? NULL : json_true();
+}
+
+enum rpc_type {
+    RPC_STRING,
+    RPC_BOOL,
+    RPC_I32,
+    RPC_U32,
+    RPC_U64,
+    RPC_JSON,    /* any value, borrowed */
+    RPC_OFF,     /* asks for something that Ringway does not do, unless it is false, 0 or "" */
+    RPC_IGNORED, /* a hint that can safely have no effect */
+};
+
+struct rpc_param {
+    const char *name;
+    enum rpc_type type;
+    void *value; /* left alone when the parameter is absent or null */
+    bool required;
+};
+
+#define RPC_TYPE_OF(pointer)                                                                       \
+    _Generic(pointer, const char **: RPC_STRING, bool *: RPC_BOOL, int32_t *: RPC_I32,             \
+             uint32_t *: RPC_U32, uint64_t *: RPC_U64, json_t **: RPC_JSON)
+#define REQUIRED(name, pointer) ((struct rpc_param){name, RPC_TYPE_OF(pointer), pointer, true})
+#define OPTIONAL(name, pointer) ((struct rpc_param){name, RPC_TYPE_OF(pointer), pointer})
+#define ONLY_OFF(name) ((struct rpc_param){name, RPC_OFF})
+#define IGNORED(name) ((struct rpc_param){name, RPC_IGNORED})
+
+/* Refuses, by name, any parameter that is unknown, missing or of the wrong type. */
+bool rpc_parse_table(json_t *params, const struct rpc_param *table, struct error *error);
+#define rpc_parse(params, error, ...)                                                              \
+    rpc_parse_table(params, (const struct rpc_param[]){__VA_ARGS__ __VA_OPT__(, ){0}}, error)

@@ -1,0 +1,11 @@
+/* The last step of the start, which --wait-for-rpc puts off. With the control lock. */
+#pragma once
+
+#include "target/config.h"
+
+/* Takes over `config`, which may be NULL. */
+void startup_set_config(struct config *config);
+/* Applies the configuration file. Only the first call does anything. */
+int startup_finish(struct error *error);
+bool startup_is_finished(void);
+bool startup_has_failed(void);

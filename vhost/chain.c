@@ -1,0 +1,224 @@
+/*
+ * Each descriptor is copied once, and only the copy is used. Indirect tables are served whether
+ * or not the driver negotiated them, and may be longer than the ring, as Windows drivers need.
+ *
+ * One walk is compiled twice. The quick one takes a few buffers that are each in one region, and
+ * gives up on anything else. The full one then starts over.
+ */
+#include "vhost/chain.h"
+
+#include <string.h>
+
+#define DESCRIPTOR_BYTES 16
+#define TABLE_DESCRIPTORS_MAX 8192
+/* Past the limit, the start and the end of the writable part are still kept, for the answer. */
+#define RESERVED_SEGMENTS 16
+#define SEGMENTS_MAX (REQUEST_DATA_SEGMENTS_MAX + 2 * RESERVED_SEGMENTS)
+
+_Static_assert(SEGMENTS_MAX <= UINT8_MAX * OVERFLOW_CHUNK_SEGMENTS, "overflow_chunks is a byte");
+
+static const char give_up[] = "";
+static struct iovec scratch[REACTORS_MAX][SEGMENTS_MAX];
+
+struct walk {
+    const struct guest_memory *memory;
+    struct iovec *iov;
+    unsigned count, out_count;
+    uint64_t out_bytes, in_bytes;
+    bool faulty;
+};
+
+static void add_pieces(struct walk *walk, uint64_t address, uint64_t length, bool writable)
+{
+    unsigned limit = writable ? SEGMENTS_MAX : SEGMENTS_MAX - RESERVED_SEGMENTS;
+
+    while (length) {
+        uint64_t piece = length;
+        void *host = guest_memory_piece(walk->memory, address, &piece);
+
+        walk->faulty |= !host || walk->count == limit;
+        if (walk->count == limit)
+            walk->count--;
+        walk->iov[walk->count++] = (struct iovec){host, piece};
+        address += piece;
+        length -= piece;
+    }
+}
+
+/* These return NULL, or what is wrong. */
+static ALWAYS_INLINE const char *add_buffer(struct walk *walk, struct descriptor buffer, bool quick)
+{
+    bool writable = buffer.flags & VRING_DESC_F_WRITE;
+
+    if (unlikely(!writable && walk->in_bytes && buffer.length))
+        return "a readable buffer follows a writable one";
+    if (quick) {
+        void *host = guest_memory_at(walk->memory, buffer.address, buffer.length);
+
+        if (unlikely(!host || !buffer.length || walk->count == REQUEST_INLINE_SEGMENTS))
+            return give_up;
+        walk->iov[walk->count++] = (struct iovec){host, buffer.length};
+    } else {
+        add_pieces(walk, buffer.address, buffer.length, writable);
+    }
+    if (writable) {
+        walk->in_bytes += buffer.length;
+    } else if (buffer.length) {
+        walk->out_bytes += buffer.length;
+        walk->out_count = walk->count;
+    }
+    return NULL;
+}
+
+/* Virtio 1.2, 2.7.5.3 and 2.8.7. `table` is NULL when it is not in one piece. */
+static ALWAYS_INLINE const char *walk_table(struct walk *walk, struct descriptor pointer,
+                                            const char *table, bool packed, bool quick)
+{
+    unsigned entries = pointer.length / DESCRIPTOR_BYTES, index = 0;
+
+    if (unlikely(!entries || pointer.length % DESCRIPTOR_BYTES ||
+                 (pointer.flags & VRING_DESC_F_NEXT) ||
+                 !range_fits(pointer.address, pointer.length, UINT64_MAX)))
+        return "an indirect descriptor has a bad length or a successor";
+
+    for (unsigned steps = 1;; steps++) {
+        char copy[DESCRIPTOR_BYTES];
+
+        if (unlikely(!table) &&
+            (quick || !guest_memory_read(walk->memory, pointer.address + index * DESCRIPTOR_BYTES,
+                                         copy, sizeof(copy))))
+            return "an indirect table is outside guest memory";
+        struct descriptor buffer =
+            descriptor_load(table ? table + index * DESCRIPTOR_BYTES : copy, packed);
+
+        if (!packed && unlikely(buffer.flags & VRING_DESC_F_INDIRECT))
+            return "an indirect table names another";
+        const char *fault = add_buffer(walk, buffer, quick);
+        if (unlikely(fault))
+            return fault;
+        if (packed ? steps == entries : !(buffer.flags & VRING_DESC_F_NEXT))
+            return NULL;
+        index = packed ? steps : buffer.next;
+        if (unlikely(index >= entries || steps == entries))
+            return "a chain leaves its indirect table, or loops";
+        if (!quick && steps == TABLE_DESCRIPTORS_MAX)
+            return "a chain has more than 8,192 descriptors";
+    }
+}
+
+static ALWAYS_INLINE const char *walk_chain(struct walk *walk, const struct vhost_request *request,
+                                            bool packed, bool quick)
+{
+    const struct ring *ring = &request->queue->ring;
+    struct descriptor buffer = request->item.first;
+    uint16_t index = request->item.head;
+
+    if (likely(buffer.flags & VRING_DESC_F_INDIRECT))
+        return walk_table(walk, buffer, request->table, packed, quick);
+
+    unsigned max_steps = packed ? ring->pack.links[index].count : ring->size;
+    for (unsigned steps = 1;; steps++) {
+        const char *fault = add_buffer(walk, buffer, quick);
+
+        if (unlikely(fault))
+            return fault;
+        if (!(buffer.flags & VRING_DESC_F_NEXT))
+            return NULL;
+        index = packed ? ring->pack.links[index].next : buffer.next;
+        if (unlikely(index >= ring->size || steps == max_steps))
+            return "a chain leaves the descriptor table, or loops";
+        buffer = packed ? packed_entry_load(ring, index)
+                        : descriptor_load(&ring->split.descriptors[index], false);
+        if (unlikely(buffer.flags & VRING_DESC_F_INDIRECT))
+            return quick ? give_up
+                         : walk_table(walk, buffer,
+                                      guest_memory_at(walk->memory, buffer.address, buffer.length),
+                                      packed, false);
+    }
+}
+
+static ALWAYS_INLINE void adopt(struct vhost_request *request, const struct walk *walk,
+                                struct iovec *iov)
+{
+    request->iov = iov;
+    request->out_count = walk->out_count;
+    request->in_count = walk->count - walk->out_count;
+    request->out_bytes = walk->out_bytes;
+    request->in_bytes = walk->in_bytes;
+    request->faulty = walk->faulty;
+}
+
+static struct iovec *take_overflow(struct vhost_request *request, unsigned segments)
+{
+    struct vhost_queue *queue = request->queue;
+    unsigned wanted = howmany(segments, OVERFLOW_CHUNK_SEGMENTS), run = 0;
+
+    for (unsigned chunk = 0; chunk < OVERFLOW_CHUNKS; chunk++) {
+        run = queue->chunk_taken[chunk] ? 0 : run + 1;
+        if (run == wanted) {
+            request->overflow_first = chunk + 1 - wanted;
+            request->overflow_chunks = wanted;
+            memset(&queue->chunk_taken[request->overflow_first], true, wanted);
+            return &queue->overflow[request->overflow_first * OVERFLOW_CHUNK_SEGMENTS];
+        }
+    }
+    return NULL;
+}
+
+void chain_release(struct vhost_request *request)
+{
+    memset(&request->queue->chunk_taken[request->overflow_first], false, request->overflow_chunks);
+    request->overflow_chunks = 0;
+    request->queue->may_unpark = true;
+}
+
+static __attribute__((noinline)) enum chain_result resolve_fully(struct vhost_request *request)
+{
+    struct walk walk = {request->queue->memory, scratch[reactor_self->index]};
+    const char *fault = walk_chain(&walk, request, request->queue->ring.packed, false);
+
+    if (fault) {
+        vhost_request_abandon(request, fault);
+        return CHAIN_ABANDONED;
+    }
+
+    struct iovec *iov = walk.count <= REQUEST_INLINE_SEGMENTS ? request->inline_iov
+                                                              : take_overflow(request, walk.count);
+    if (!iov)
+        return CHAIN_NO_ROOM;
+    memcpy(iov, walk.iov, walk.count * sizeof(*iov));
+    adopt(request, &walk, iov);
+    return CHAIN_READY;
+}
+
+enum chain_result chain_resolve(struct vhost_request *request)
+{
+    struct walk walk = {request->queue->memory, request->inline_iov};
+
+    if (unlikely(request->queue->ring.packed ? walk_chain(&walk, request, true, true)
+                                             : walk_chain(&walk, request, false, true)))
+        return resolve_fully(request);
+    adopt(request, &walk, request->inline_iov);
+
+    prefetch_write(walk.iov[walk.count - 1].iov_base);
+    prefetch_read(walk.iov[0].iov_base);
+    return CHAIN_READY;
+}
+
+void chain_prefetch(struct vhost_request *request)
+{
+    const struct descriptor *first = &request->item.first;
+    const struct ring *ring = &request->queue->ring;
+
+    if (likely(first->flags & VRING_DESC_F_INDIRECT)) {
+        const char *table = guest_memory_at(request->queue->memory, first->address, first->length);
+
+        request->table = table;
+        if (likely(table)) {
+            prefetch_read(table);
+            prefetch_read(table + MIN(first->length, CACHE_LINE) - 1);
+        }
+    } else if (!ring->packed) {
+        prefetch_read(&ring->split.descriptors[(first->next + 1) & (ring->size - 1)]);
+    }
+}

@@ -1,0 +1,17 @@
+/* Turns a request's descriptors into buffers. On the queue's reactor. */
+#pragma once
+
+#include "vhost/queue.h"
+
+enum chain_result {
+    CHAIN_READY,
+    CHAIN_NO_ROOM,   /* try again when one of the queue's requests has been released */
+    CHAIN_ABANDONED, /* it was malformed, and has been passed to vhost_request_abandon() */
+};
+
+/* Starts fetching what request->item.first leads to. */
+void chain_prefetch(struct vhost_request *request);
+/* After chain_prefetch(). Fills in the request's buffers, and starts fetching both of its ends. */
+enum chain_result chain_resolve(struct vhost_request *request);
+/* Gives back the request's overflow chunks. */
+void chain_release(struct vhost_request *request);

@@ -1,0 +1,222 @@
+#include "vhost/controller.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/cpumask.h"
+#include "base/log.h"
+#include "vhost/poller.h"
+#include "vhost/session.h"
+#include "vhost/transport.h"
+
+#define DELAY_BASE_MAX_US 1000000
+#define IOPS_THRESHOLD_MIN 100 /* one request in each window of the rate */
+#define IOPS_THRESHOLD_DEFAULT 60000
+
+/* QEMU passes the first two on, whether or not they were offered. */
+#define RING_FEATURES                                                                              \
+    (BIT(VIRTIO_F_VERSION_1) | BIT(VIRTIO_F_ANY_LAYOUT) | BIT(VIRTIO_RING_F_INDIRECT_DESC) |       \
+     BIT(VIRTIO_RING_F_EVENT_IDX) | FEATURE_PROTOCOL)
+
+struct vhost_controller_list vhost_controllers = TAILQ_HEAD_INITIALIZER(vhost_controllers);
+static unsigned controller_count;
+static char socket_prefix[PATH_MAX + 1];
+static gid_t socket_group;
+
+/* Paths are reported whole, since whoever reads them has another working folder. */
+static int set_socket_dir(const char *socket_dir, struct error *error)
+{
+    char folder[PATH_MAX] = "";
+    struct stat status;
+
+    if (stat(socket_dir, &status) < 0)
+        return fail(error, last_errno(), "cannot use the socket folder '%s'", socket_dir);
+    if (!S_ISDIR(status.st_mode))
+        return fail(error, -ENOTDIR, "cannot use the socket folder '%s'", socket_dir);
+    if (socket_dir[0] == '/' || !realpath(socket_dir, folder))
+        snprintf(folder, sizeof(folder), "%s", socket_dir);
+    snprintf(socket_prefix, sizeof(socket_prefix), "%s%s", folder,
+             folder[strlen(folder) - 1] == '/' ? "" : "/");
+    return 0;
+}
+
+int vhost_start(const char *socket_dir, gid_t group, struct error *error)
+{
+    int rc;
+
+    socket_group = group;
+    if ((rc = set_socket_dir(socket_dir, error)) < 0 || (rc = transport_start(error)) < 0)
+        return rc;
+    mapping_guard_install();
+    pollers_start();
+    return 0;
+}
+
+static void destroy(struct vhost_controller *controller)
+{
+    transport_close(controller);
+    ASSERT(controller->session_count == 0);
+    TAILQ_REMOVE(&vhost_controllers, controller, link);
+    controller_count--;
+    pthread_mutex_destroy(&controller->lock);
+    controller->ops->destroy(controller);
+}
+
+void vhost_stop(void)
+{
+    struct vhost_controller *controller;
+
+    /* Front ends see their sockets close only when their I/O has ended. */
+    while ((controller = TAILQ_FIRST(&vhost_controllers))) {
+        vhost_controller_pause(controller);
+        store_relaxed(&controller->closing, true);
+        pthread_mutex_unlock(&controller->lock);
+        destroy(controller);
+    }
+    pollers_stop();
+}
+
+struct vhost_controller *vhost_controller_find(const char *name, struct error *error)
+{
+    struct vhost_controller *controller;
+
+    TAILQ_FOREACH (controller, &vhost_controllers, link)
+        if (strcmp(controller->name, name) == 0 || strcmp(controller->path, name) == 0)
+            return controller;
+    error_format(error, -ENODEV,
+                 "there is no controller '%.140s'; vhost_get_controllers lists them", name);
+    return NULL;
+}
+
+void vhost_controller_cpus(const struct vhost_controller *controller, cpu_set_t *cpus)
+{
+    CPU_ZERO(cpus);
+    for (unsigned i = 0; i < reactor_count; i++)
+        if (controller->reactor_mask & BIT(i))
+            CPU_SET(reactors[i]->cpu, cpus);
+}
+
+static int set_reactors(struct vhost_controller *controller, const char *cpumask,
+                        struct error *error)
+{
+    char text[CPUMASK_TEXT_BYTES];
+    cpu_set_t wanted, all;
+
+    controller->reactor_mask = UINT64_MAX;
+    controller->has_cpumask = cpumask;
+    if (!cpumask)
+        return 0;
+    int rc = cpumask_parse(cpumask, &wanted, error);
+    if (rc < 0)
+        return rc;
+
+    vhost_controller_cpus(controller, &all);
+    controller->reactor_mask = 0;
+    for (unsigned i = 0; i < reactor_count; i++)
+        if (CPU_ISSET(reactors[i]->cpu, &wanted))
+            controller->reactor_mask |= BIT(i);
+    if (__builtin_popcountll(controller->reactor_mask) != CPU_COUNT(&wanted))
+        return fail(error, -EINVAL, "cpumask '%.80s' names a CPU outside the daemon's cpumask, %s",
+                    cpumask, cpumask_format(&all, text));
+    return 0;
+}
+
+int vhost_controller_init(struct vhost_controller *controller,
+                          const struct vhost_controller_options *options, struct error *error)
+{
+    const char *name = options->name;
+    int rc = name_check("controller", name, error);
+
+    if (rc < 0)
+        return rc;
+    if (vhost_controller_find(name, error))
+        return fail(error, -EEXIST, "there is already a controller '%s'; choose another name",
+                    name);
+    if (controller_count == VHOST_CONTROLLERS_MAX)
+        return fail(error, -ENOSPC, "cannot add controller '%s': the limit is %d for one daemon",
+                    name, VHOST_CONTROLLERS_MAX);
+
+    size_t length = strlen(socket_prefix) + strlen(name);
+    if (length >= sizeof(controller->path))
+        return fail(error, -EINVAL,
+                    "socket path '%.200s%s' is too long: it has %zu bytes, and the limit is %zu",
+                    socket_prefix, name, length, sizeof(controller->path) - 1);
+    stpcpy(stpcpy(controller->path, socket_prefix), name);
+    snprintf(controller->name, sizeof(controller->name), "%s", name);
+
+    controller->features |= RING_FEATURES | (options->packed_ring ? BIT(VIRTIO_F_RING_PACKED) : 0);
+    controller->coalescing.iops_threshold = IOPS_THRESHOLD_DEFAULT;
+    controller->config_version = 1;
+    controller->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    TAILQ_INIT(&controller->sessions);
+    return set_reactors(controller, options->cpumask, error);
+}
+
+int vhost_controller_publish(struct vhost_controller *controller, struct error *error)
+{
+    int rc = transport_listen(controller, socket_group, error);
+
+    if (rc < 0)
+        return rc;
+    TAILQ_INSERT_TAIL(&vhost_controllers, controller, link);
+    controller_count++;
+    return 0;
+}
+
+int vhost_controller_delete(struct vhost_controller *controller, struct error *error)
+{
+    /* The first look needs no lock, which a session holds for as long as it drains. */
+    bool busy = load_relaxed(&controller->session_count);
+
+    if (!busy) {
+        pthread_mutex_lock(&controller->lock);
+        busy = controller->session_count;
+        store_relaxed(&controller->closing, !busy);
+        pthread_mutex_unlock(&controller->lock);
+    }
+    if (busy)
+        return fail(error, -EBUSY, "a VM is connected to controller '%s'; detach its disk first",
+                    controller->name);
+    destroy(controller);
+    return 0;
+}
+
+int vhost_controller_set_coalescing(struct vhost_controller *controller, struct coalescing settings,
+                                    struct error *error)
+{
+    if (settings.delay_base_us > DELAY_BASE_MAX_US)
+        return fail(error, -EINVAL, "delay_base_us must be at most %d", DELAY_BASE_MAX_US);
+    if (settings.delay_base_us && settings.iops_threshold < IOPS_THRESHOLD_MIN)
+        return fail(error, -EINVAL, "iops_threshold must be at least %d", IOPS_THRESHOLD_MIN);
+    store_relaxed(&controller->coalescing.iops_threshold, settings.iops_threshold);
+    store_relaxed(&controller->coalescing.delay_base_us, settings.delay_base_us);
+    return 0;
+}
+
+void vhost_controller_pause(struct vhost_controller *controller)
+{
+    struct vhost_session *session;
+
+    pthread_mutex_lock(&controller->lock);
+    TAILQ_FOREACH (session, &controller->sessions, link)
+        session_stop_queues(session);
+}
+
+void vhost_controller_resume(struct vhost_controller *controller)
+{
+    struct vhost_session *session;
+
+    TAILQ_FOREACH (session, &controller->sessions, link)
+        session_start_queues(session);
+    pthread_mutex_unlock(&controller->lock);
+}
+
+void vhost_controller_announce_config(struct vhost_controller *controller)
+{
+    __atomic_fetch_add(&controller->config_version, 1, __ATOMIC_RELEASE);
+    transport_wake();
+}

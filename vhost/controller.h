@@ -1,0 +1,79 @@
+/*
+ * A controller: a socket that VMs connect to, and what is common to every kind of device behind
+ * it. These functions need the control lock (base/control.h).
+ */
+#pragma once
+
+#include "base/name.h"
+#include "base/socket.h"
+#include "vhost/queue.h"
+
+/* librte_vhost polls at most 1,024 descriptors. */
+#define VHOST_CONTROLLERS_MAX 500
+#define VHOST_CONNECTIONS_MAX 512
+/* More than one is for a migration within the host. */
+#define CONTROLLER_SESSIONS_MAX 16
+
+struct vhost_device_ops {
+    const char *kind; /* "blk" */
+    /* With the controller's lock. */
+    const struct queue_handler *(*handler)(struct vhost_controller *controller, unsigned index);
+    /* Optional. With the controller's lock. Fills in a configuration space of zeros. */
+    void (*read_config)(struct vhost_controller *controller, uint8_t config[VHOST_CONFIG_BYTES]);
+    /* Frees the controller, which has no socket and no sessions. */
+    void (*destroy)(struct vhost_controller *controller);
+};
+
+struct vhost_controller_options {
+    const char *name;
+    const char *cpumask; /* NULL: every reactor */
+    bool packed_ring;
+};
+
+struct vhost_controller {
+    /* Fixed. The device sets these three; ring features are added to its own. */
+    const struct vhost_device_ops *ops;
+    uint64_t features;
+    /* Not offered, but accepted from a guest that negotiated them before a restart. */
+    uint64_t tolerated_features;
+
+    char name[NAME_BYTES];
+    char path[SOCKET_PATH_BYTES];
+    uint64_t reactor_mask; /* by index */
+    bool has_cpumask;
+    struct coalescing coalescing;
+    uint64_t config_version; /* grows with each change to the configuration space */
+    TAILQ_ENTRY(vhost_controller) link;
+
+    /* Guards the sessions and all that they hold. Reactors never take it. */
+    pthread_mutex_t lock;
+    TAILQ_HEAD(, vhost_session) sessions;
+    unsigned session_count;
+    bool closing;
+};
+
+extern TAILQ_HEAD(vhost_controller_list, vhost_controller) vhost_controllers;
+
+/* After reactors_start(). Sockets go into `socket_dir`, and are open to `group`. */
+int vhost_start(const char *socket_dir, gid_t group, struct error *error);
+/* Drains and deletes every controller, connected or not. */
+void vhost_stop(void);
+
+/* By name or socket path. NULL, with `error` filled, when there is none. */
+struct vhost_controller *vhost_controller_find(const char *name, struct error *error);
+/* Refuses while a VM is connected. */
+int vhost_controller_delete(struct vhost_controller *controller, struct error *error);
+int vhost_controller_set_coalescing(struct vhost_controller *controller, struct coalescing settings,
+                                    struct error *error);
+void vhost_controller_cpus(const struct vhost_controller *controller, cpu_set_t *cpus);
+
+/* For devices. Checks the options and fills in the common fields. Nothing needs to be undone. */
+int vhost_controller_init(struct vhost_controller *controller,
+                          const struct vhost_controller_options *options, struct error *error);
+/* Opens the socket, and lists the controller. */
+int vhost_controller_publish(struct vhost_controller *controller, struct error *error);
+/* Between these, the controller is locked and no queue runs, so what requests read may change. */
+void vhost_controller_pause(struct vhost_controller *controller);
+void vhost_controller_resume(struct vhost_controller *controller);
+/* Tells the guests that the configuration space has changed. */
+void vhost_controller_announce_config(struct vhost_controller *controller);

@@ -1,0 +1,55 @@
+/*
+ * Coalescing has SPDK's meaning: above iops_threshold, a queue's interrupts are spaced by
+ * delay_base_us * (rate - threshold) / threshold.
+ */
+#include "vhost/interrupt.h"
+
+#include <sys/eventfd.h>
+
+#include "base/clock.h"
+
+#define WINDOW_NS (10 * NS_PER_MS)
+#define MAX_DELAY_NS (10 * NS_PER_MS) /* or delay_base_us, if that is more */
+
+void interrupt_raise(struct vhost_queue *queue)
+{
+    queue->interrupt.owed = false;
+    queue->interrupt.not_before = reactor_self->now + queue->interrupt.delay;
+    if (queue->interrupt.fd >= 0)
+        eventfd_write(queue->interrupt.fd, 1);
+}
+
+static void update_delay(struct vhost_queue *queue, uint32_t base_us, unsigned count, uint64_t now)
+{
+    uint64_t elapsed_ns = ticks_to_ns(now - queue->interrupt.window_start);
+
+    queue->interrupt.window_requests += count;
+    if (elapsed_ns < WINDOW_NS)
+        return;
+
+    double rate = (double)queue->interrupt.window_requests * NS_PER_S / elapsed_ns;
+    double excess = rate / MAX(load_relaxed(&queue->interrupt.settings->iops_threshold), 1) - 1;
+    double base_ns = (double)base_us * NS_PER_US;
+    double delay_ns = MIN(base_ns * MAX(excess, 0), MAX(base_ns, MAX_DELAY_NS));
+
+    queue->interrupt.delay = ticks_from_ns(delay_ns);
+    queue->interrupt.not_before = MIN(queue->interrupt.not_before, now + queue->interrupt.delay);
+    queue->interrupt.window_start = now;
+    queue->interrupt.window_requests = 0;
+}
+
+bool interrupt_after_publish(struct vhost_queue *queue, unsigned count, uint64_t now)
+{
+    uint32_t base_us = load_relaxed(&queue->interrupt.settings->delay_base_us);
+
+    if (unlikely(base_us))
+        update_delay(queue, base_us, count, now);
+    if (!ring_call(wants_interrupt, &queue->ring))
+        return false;
+    if (base_us && now < queue->interrupt.not_before) {
+        queue->interrupt.owed = true;
+        return true;
+    }
+    interrupt_raise(queue);
+    return false;
+}

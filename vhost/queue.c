@@ -1,0 +1,120 @@
+/* A queue's life cycle. Its work is in poller.c. */
+#include "vhost/queue.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "vhost/interrupt.h"
+#include "vhost/poller.h"
+
+#define STOP_WARNING_NS (5 * NS_PER_S)
+
+static int make_requests(struct vhost_queue *queue, struct error *error)
+{
+    /* An odd number of lines spreads the same field of all requests over the cache's sets. */
+    size_t stride = align_up(queue->setup.handler->request_bytes, CACHE_LINE) | CACHE_LINE;
+    unsigned count = MIN(queue->ring.size, QUEUE_REQUESTS_MAX);
+    size_t overflow_bytes = OVERFLOW_CHUNKS * OVERFLOW_CHUNK_SEGMENTS * sizeof(struct iovec);
+
+    queue->page_bytes = count * stride + overflow_bytes;
+    queue->pages = pages_alloc(queue->page_bytes);
+    if (!queue->pages)
+        return fail(error, -ENOMEM, "no memory is left for its requests");
+    queue->overflow = (struct iovec *)((char *)queue->pages + count * stride);
+    queue->free = must_alloc(count * sizeof(*queue->free));
+    queue->request_count = queue->free_count = count;
+    for (unsigned i = 0; i < count; i++) {
+        queue->free[i] = (struct vhost_request *)((char *)queue->pages + i * stride);
+        queue->free[i]->queue = queue;
+    }
+    return 0;
+}
+
+static void queue_free(struct vhost_queue *queue)
+{
+    ring_close(&queue->ring);
+    pages_free(queue->pages, queue->page_bytes);
+    free(queue->free);
+    free(queue);
+}
+
+struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct reactor *reactor,
+                                      struct error *error)
+{
+    struct vhost_queue *queue = must_alloc(sizeof(*queue));
+
+    queue->setup = *setup;
+    queue->reactor = reactor;
+    queue->execute = setup->handler->execute;
+    queue->memory = setup->ring.memory;
+    queue->controller = setup->controller;
+    queue->features = setup->ring.features;
+    queue->ended_tail = &queue->ended;
+    queue->parked_tail = &queue->parked;
+    queue->interrupt.settings = setup->coalescing;
+    queue->interrupt.fd = setup->call_fd;
+    if (ring_open(&queue->ring, &setup->ring, error) < 0) {
+        free(queue);
+        return NULL;
+    }
+    if (make_requests(queue, error) < 0 || poller_reserve(reactor, error) < 0) {
+        queue_free(queue);
+        return NULL;
+    }
+    if (queue->ring.recovered_count)
+        log_limited(LOG_LEVEL_INFO, "controller '%s', queue %u: resubmitting %u requests",
+                    setup->controller_name, setup->index, queue->ring.recovered_count);
+    queue->kicks_watched = setup->kick_fd >= 0 && reactor_watch(reactor, setup->kick_fd) == 0;
+    reactor_call(reactor, poller_add_queue, queue);
+    return queue;
+}
+
+struct call_change {
+    struct vhost_queue *queue;
+    int fd;
+};
+
+static void change_call_fd(void *argument)
+{
+    struct call_change *change = argument;
+
+    change->queue->interrupt.fd = change->fd;
+    interrupt_raise(change->queue);
+}
+
+void vhost_queue_set_call_fd(struct vhost_queue *queue, int fd)
+{
+    reactor_call(queue->reactor, change_call_fd, &(struct call_change){queue, fd});
+}
+
+void vhost_queue_begin_stop(struct vhost_queue *queue)
+{
+    reactor_call(queue->reactor, poller_stop_queue, queue);
+}
+
+bool vhost_queue_finish_stop(struct vhost_queue *queue, struct ring_position *position)
+{
+    if (reactor_self)
+        reactor_await(&queue->stopped);
+    while (!event_wait_for(&queue->stopped, STOP_WARNING_NS))
+        log_warning("controller '%s', queue %u: still waiting for its storage to end I/O; "
+                    "vhost-user messages may be held up until it does",
+                    queue->setup.controller_name, queue->setup.index);
+
+    bool broken = queue->broken;
+    *position = queue->ring.position;
+    if (queue->kicks_watched)
+        reactor_unwatch(queue->reactor, queue->setup.kick_fd);
+    poller_unreserve(queue->reactor);
+    queue_free(queue);
+    return broken;
+}
+
+COLD void vhost_queue_break(struct vhost_queue *queue, const char *reason)
+{
+    if (!queue->broken)
+        log_input("controller '%s', queue %u is stopped until the guest resets it: %s",
+                  queue->setup.controller_name, queue->setup.index, reason);
+    queue->broken = queue->needs_attention = true;
+}

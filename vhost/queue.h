@@ -1,0 +1,129 @@
+/*
+ * A running virtqueue, and its requests. The virtqueue is the unit that is placed on a reactor.
+ *
+ * A queue lives from a start to a stop, and its setup is fixed meanwhile: to change anything but
+ * the call descriptor, the session stops it and starts another.
+ */
+#pragma once
+
+#include <sys/uio.h>
+
+#include "base/reactor.h"
+#include "vhost/ring.h"
+
+#define QUEUE_REQUESTS_MAX 256
+#define REQUEST_INLINE_SEGMENTS 6
+#define REQUEST_DATA_SEGMENTS_MAX 4096
+#define REQUEST_DATA_BYTES_MAX (64 * MIB)
+/* Longer lists come from an area of each queue's own, in chunks. */
+#define OVERFLOW_CHUNKS 256
+#define OVERFLOW_CHUNK_SEGMENTS 32
+
+struct vhost_controller;
+
+/* A device's own request type starts with this. */
+struct vhost_request {
+    struct ring_item item; /* first */
+    struct vhost_queue *queue;
+    const void *table; /* the indirect table of item.first, if it is in one piece */
+
+    /* The buffers: those to read, then those to write. None is empty. The device may edit them. */
+    struct iovec *iov;
+    uint16_t out_count, in_count;
+    uint8_t overflow_first, overflow_chunks;
+    /*
+     * Some buffer is outside guest memory, and has a NULL base, or there are too many, and some
+     * were left out from the middle of each direction. The request is to be failed.
+     */
+    bool faulty;
+    uint64_t out_bytes, in_bytes;
+    struct iovec inline_iov[REQUEST_INLINE_SEGMENTS];
+};
+
+/* What a kind of device does with a queue. */
+struct queue_handler {
+    size_t request_bytes;
+    /* On the reactor. Leads to vhost_request_end() or vhost_request_abandon(), now or later. */
+    void (*execute)(struct vhost_request *request);
+};
+
+/* Set by any thread at any time. */
+struct coalescing {
+    uint32_t delay_base_us; /* 0: off */
+    uint32_t iops_threshold;
+};
+
+struct queue_setup {
+    struct ring_setup ring;
+    const struct queue_handler *handler;
+    struct vhost_controller *controller;
+    const char *controller_name;
+    unsigned index;
+    const struct mapping *record_mapping;
+    const struct coalescing *coalescing;
+    int kick_fd, call_fd; /* borrowed; may be -1 */
+};
+
+struct vhost_queue {
+    /* The reactor's, while the queue runs. What an idle poll needs comes first. */
+    bool needs_attention; /* it is stopping or broken, or has parked or recovered requests */
+    bool stopping, broken;
+    uint16_t free_count;
+    struct ring ring;
+    struct vhost_request **free; /* a stack */
+    void (*execute)(struct vhost_request *request);
+    const struct guest_memory *memory;
+    struct vhost_controller *controller;
+    uint64_t features;
+
+    /* Ended, and waiting for this turn's publish phase. */
+    struct ring_item *ended, **ended_tail;
+    struct vhost_queue *next_ended;
+
+    struct {
+        const struct coalescing *settings;
+        int fd;
+        bool owed;
+        uint64_t not_before, delay; /* ticks */
+        uint64_t window_start, window_requests;
+    } interrupt;
+
+    struct ring_item *parked, **parked_tail; /* waiting for overflow chunks */
+    bool may_unpark;                         /* some were released since the last try */
+    struct iovec *overflow;
+    bool chunk_taken[OVERFLOW_CHUNKS];
+
+    /* Fixed. */
+    struct queue_setup setup;
+    struct reactor *reactor;
+    uint16_t request_count;
+    bool kicks_watched;
+    void *pages;
+    size_t page_bytes;
+
+    struct event stopped;
+};
+
+/* Off the reactors. */
+struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct reactor *reactor,
+                                      struct error *error);
+/* Switches to another descriptor, and raises an interrupt that the old one may have swallowed. */
+void vhost_queue_set_call_fd(struct vhost_queue *queue, int fd);
+/* Takes no more requests. Several queues can drain at once. */
+void vhost_queue_begin_stop(struct vhost_queue *queue);
+/*
+ * Waits, however long it takes, until no I/O can touch guest memory, and frees the queue. Returns
+ * whether it was broken.
+ */
+bool vhost_queue_finish_stop(struct vhost_queue *queue, struct ring_position *position);
+
+/* On the reactor. */
+void vhost_request_end(struct vhost_request *request, uint32_t written_bytes);
+/* For a request that cannot even be answered. Its queue takes no more until it is set up again. */
+void vhost_request_abandon(struct vhost_request *request, const char *reason);
+void vhost_queue_break(struct vhost_queue *queue, const char *reason);
+
+static inline struct vhost_request *request_of(struct ring_item *item)
+{
+    return container_of(item, struct vhost_request, item);
+}

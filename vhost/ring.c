@@ -1,0 +1,74 @@
+/* What opening a ring of either kind has in common. */
+#include "vhost/ring.h"
+
+#include <stdlib.h>
+
+_Static_assert(sizeof(struct split_record) == 16 && sizeof(struct split_entry) == 16 &&
+                   sizeof(struct packed_record) == 32 && sizeof(struct packed_entry) == 32,
+               "records outlive the daemon, and their layout is the specification's");
+
+size_t ring_record_bytes(bool packed, unsigned size)
+{
+    return packed ? sizeof(struct packed_record) + size * sizeof(struct packed_entry)
+                  : sizeof(struct split_record) + size * sizeof(struct split_entry);
+}
+
+void *ring_find_part(const struct ring_setup *setup, uint64_t address, size_t bytes,
+                     size_t alignment, struct error *error)
+{
+    void *part = guest_memory_at_front_end(setup->memory, address, bytes);
+
+    if (part && (uintptr_t)part % alignment == 0)
+        return part;
+    error_format(error, -EINVAL, "the part of the ring at %#lx is %s", address,
+                 part ? "misaligned" : "outside guest memory");
+    return NULL;
+}
+
+static int newest_first(const void *a, const void *b)
+{
+    const struct ring_survivor *left = a, *right = b;
+
+    return (left->order < right->order) - (left->order > right->order);
+}
+
+void ring_set_recovered(struct ring *ring, struct ring_survivor *survivors, unsigned count)
+{
+    if (count == 0)
+        return;
+    qsort(survivors, count, sizeof(*survivors), newest_first);
+    ring->recovered = must_alloc(count * sizeof(*ring->recovered));
+    ring->recovered_count = count;
+    for (unsigned i = 0; i < count; i++)
+        ring->recovered[i] = survivors[i].head;
+    ring->order = survivors[0].order + 1;
+}
+
+int ring_open(struct ring *ring, const struct ring_setup *given, struct error *error)
+{
+    struct ring_setup setup = *given;
+
+    *ring = (struct ring){.packed = setup.features & BIT(VIRTIO_F_RING_PACKED),
+                          .event_index = setup.features & BIT(VIRTIO_RING_F_EVENT_IDX),
+                          .size = setup.size,
+                          .position = setup.position};
+    if (setup.size == 0 || setup.size > RING_SIZE_MAX)
+        return fail(error, -EINVAL, "the ring's size, %u, is not from 1 to %d", setup.size,
+                    RING_SIZE_MAX);
+    if (!setup.record)
+        setup.record = ring->own_record = must_alloc(ring_record_bytes(ring->packed, ring->size));
+
+    int rc = ring_call(open, ring, &setup, error);
+    if (rc < 0)
+        ring_close(ring);
+    ring->announced_used = ring->position.used;
+    return rc;
+}
+
+void ring_close(struct ring *ring)
+{
+    if (ring->packed)
+        free(ring->pack.links);
+    free(ring->recovered);
+    free(ring->own_record);
+}

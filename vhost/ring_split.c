@@ -1,0 +1,200 @@
+/*
+ * Split rings (virtio 1.2, 2.7).
+ *
+ * The record marks each head from when it is taken until after it is published. Requests are
+ * taken in ring order, so the next one to take is always the used index plus the marked heads.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "vhost/ring.h"
+
+static uint16_t *used_event(const struct ring *ring)
+{
+    return &ring->split.available->ring[ring->size];
+}
+
+static uint16_t *available_event(const struct ring *ring)
+{
+    return (uint16_t *)&ring->split.used->ring[ring->size];
+}
+
+bool split_has_work(const struct ring *ring)
+{
+    return load_relaxed(&ring->split.available->idx) != ring->position.available;
+}
+
+unsigned split_take(struct ring *ring, struct ring_item *const *items, unsigned max)
+{
+    uint16_t position = ring->position.available, mask = ring->size - 1;
+    unsigned count = (uint16_t)(ring->known_available - position), taken;
+
+    if (count < max) {
+        /* Pairs with the driver's barrier between its entries and its index (2.7.13.3). */
+        ring->known_available = load_acquire(&ring->split.available->idx);
+        count = (uint16_t)(ring->known_available - position);
+        if (unlikely(count > ring->size)) {
+            ring->fault = "its available index is more than a ring ahead";
+            return 0;
+        }
+    }
+    count = MIN(count, max);
+
+    const uint16_t *heads = ring->split.available->ring;
+    const struct vring_desc *descriptors = ring->split.descriptors;
+    struct split_entry *entries = ring->split.record->entries;
+    uint64_t order = ring->order;
+    for (taken = 0; taken < count; taken++) {
+        uint16_t head = load_relaxed(&heads[(position + taken) & mask]);
+
+        if (unlikely(head > mask)) {
+            ring->fault = "an available entry is outside the descriptor table";
+            break;
+        }
+        prefetch_read(&descriptors[head]);
+        items[taken]->head = head;
+        store_relaxed(&entries[head].order, order++);
+        compiler_barrier();
+        store_relaxed(&entries[head].in_flight, 1);
+    }
+    ring->order = order;
+    ring->position.available = position + taken;
+    return taken;
+}
+
+void split_load_first(const struct ring *ring, struct ring_item *item)
+{
+    item->first = descriptor_load(&ring->split.descriptors[item->head], false);
+}
+
+void split_publish(struct ring *ring, const struct ring_item *items)
+{
+    struct split_record *record = ring->split.record;
+    struct vring_used *used = ring->split.used;
+    uint16_t position = ring->position.used, mask = ring->size - 1, previous = 0;
+
+    for (const struct ring_item *item = items; item; item = item->next) {
+        used->ring[position++ & mask] = (struct vring_used_elem){item->head, item->written};
+        record->entries[item->head].next = previous;
+        previous = item->head;
+    }
+    record->last_batch_head = previous;
+
+    /* Pairs with the driver's barrier after it reads the index (2.7.8.2). */
+    store_release(&used->idx, position);
+    compiler_barrier();
+    for (const struct ring_item *item = items; item; item = item->next)
+        record->entries[item->head].in_flight = 0;
+    compiler_barrier();
+    store_relaxed(&record->used_index, position);
+    compiler_barrier();
+    ring->position.used = position;
+}
+
+/* 2.7.7.2. The caller's barrier pairs with the driver's, after it enables interrupts. */
+bool split_wants_interrupt(struct ring *ring)
+{
+    uint16_t old = ring->announced_used;
+
+    ring->announced_used = ring->position.used;
+    if (ring->event_index)
+        return vring_need_event(load_relaxed(used_event(ring)), ring->position.used, old);
+    return !(load_relaxed(&ring->split.available->flags) & VRING_AVAIL_F_NO_INTERRUPT);
+}
+
+/* 2.7.10. With EVENT_IDX, an index that the driver has just passed spares 65,535 kicks. */
+void split_set_kicks(struct ring *ring, bool wanted)
+{
+    if (ring->event_index)
+        store_relaxed(available_event(ring), ring->position.available - !wanted);
+    else
+        store_relaxed(&ring->split.used->flags, wanted ? 0 : VRING_USED_F_NO_NOTIFY);
+}
+
+static void seed_record(struct ring *ring)
+{
+    struct split_record *record = ring->split.record;
+
+    store_relaxed(&record->version, 0);
+    compiler_barrier();
+    memset(record->entries, 0, ring->size * sizeof(record->entries[0]));
+    record->entry_count = ring->size;
+    record->last_batch_head = 0;
+    record->used_index = ring->position.used;
+    compiler_barrier();
+    store_relaxed(&record->version, RECORD_VERSION);
+}
+
+/* Finishes the bookkeeping of a batch that was published just before the last process died. */
+static bool settle_last_batch(struct ring *ring)
+{
+    struct split_record *record = ring->split.record;
+    unsigned count = (uint16_t)(ring->position.used - load_relaxed(&record->used_index));
+    uint16_t head = load_relaxed(&record->last_batch_head);
+
+    if (count > ring->size)
+        return false;
+    while (count--) {
+        if (head >= ring->size)
+            return false;
+        record->entries[head].in_flight = 0;
+        head = load_relaxed(&record->entries[head].next);
+    }
+    compiler_barrier();
+    store_relaxed(&record->used_index, ring->position.used);
+    return true;
+}
+
+static int recover(struct ring *ring, struct error *error)
+{
+    const struct split_entry *entries = ring->split.record->entries;
+    unsigned count = 0;
+
+    struct ring_survivor *survivors = must_alloc(ring->size * sizeof(*survivors));
+    bool matches = settle_last_batch(ring);
+
+    for (uint16_t head = 0; head < ring->size; head++)
+        if (load_relaxed(&entries[head].in_flight))
+            survivors[count++] = (struct ring_survivor){load_relaxed(&entries[head].order), head};
+    if (matches) {
+        ring_set_recovered(ring, survivors, count);
+        ring->position.available = ring->position.used + count;
+    } else if (count == 0) {
+        seed_record(
+            ring); /* it is left from before a reset, and holds nothing that could be lost */
+    }
+    free(survivors);
+    return matches || count == 0
+               ? 0
+               : fail(error, -EINVAL, "the in-flight record does not match the ring");
+}
+
+int split_open(struct ring *ring, const struct ring_setup *setup, struct error *error)
+{
+    size_t size = ring->size, event_bytes = ring->event_index ? sizeof(uint16_t) : 0;
+    size_t available_bytes = sizeof(struct vring_avail) + size * sizeof(uint16_t) + event_bytes;
+    size_t used_bytes =
+        sizeof(struct vring_used) + size * sizeof(struct vring_used_elem) + event_bytes;
+    int rc = 0;
+
+    if (!is_power_of_two(size))
+        return fail(error, -EINVAL, "the ring's size, %zu, is not a power of two", size);
+    if (!(ring->split.descriptors = ring_find_part(setup, setup->descriptors,
+                                                   size * sizeof(struct vring_desc), 16, error)) ||
+        !(ring->split.available =
+              ring_find_part(setup, setup->driver_area, available_bytes, 2, error)) ||
+        !(ring->split.used = ring_find_part(setup, setup->device_area, used_bytes, 4, error)))
+        return -EINVAL;
+    ring->split.record = setup->record;
+    ring->position.used = load_acquire(&ring->split.used->idx);
+
+    uint16_t version = setup->reseed ? 0 : load_relaxed(&ring->split.record->version);
+    if (version == 0)
+        seed_record(ring);
+    else if (version == RECORD_VERSION)
+        rc = recover(ring, error);
+    else
+        rc = fail(error, -EINVAL, "the in-flight record has the unknown version %u", version);
+    ring->known_available = ring->position.available;
+    return rc;
+}

@@ -1,0 +1,303 @@
+/*
+ * librte_vhost trusts what a front end says, reads guest rings as it is told about them, and
+ * repairs in-flight records in a way of its own. So it is kept away from all of that:
+ *
+ * - The pre hook keeps a copy of each message, and checks it. Ring messages end there.
+ * - The library sees the rest, made harmless, since only it can get at their descriptors. The post
+ *   hook then takes our own copies of those, and applies the original message.
+ * - A message that has descriptors is refused in the post hook, or they would leak.
+ */
+#include "vhost/transport/connection.h"
+
+#include <fcntl.h>
+#include <rte_version.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+
+#if RTE_VERSION < RTE_VERSION_NUM(23, 7, 0, 0)
+#define rte_vhost_backend_config_change rte_vhost_slave_config_change
+#endif
+
+#define INFLIGHT_BYTES_MIN 64
+#define INFLIGHT_BYTES_MAX (32 * MIB)
+#define INFLIGHT_PAYLOAD_BYTES 24
+/* A front end that never reads its channel must not fill it, and so block the event thread. */
+#define UNANSWERED_NOTICES_MAX 64
+
+enum route {
+    UNSUPPORTED, /* we offer no feature that leads to it */
+    FORBIDDEN,   /* likewise, but the library would act on it */
+    OURS,
+    SHARED,
+};
+
+static const struct rule {
+    enum route route;
+    uint8_t min_bytes;
+    uint32_t queue_mask; /* the bits of the payload that name a queue */
+} rules[MSG_TYPES] = {
+    [MSG_GET_FEATURES] = {SHARED},
+    [MSG_SET_FEATURES] = {SHARED, 8},
+    [MSG_SET_OWNER] = {SHARED},
+    [MSG_RESET_OWNER] = {OURS},
+    [MSG_SET_MEM_TABLE] = {SHARED, 8},
+    [MSG_SET_VRING_NUM] = {OURS, 8, UINT32_MAX},
+    [MSG_SET_VRING_ADDR] = {OURS, 40, UINT32_MAX},
+    [MSG_SET_VRING_BASE] = {OURS, 8, UINT32_MAX},
+    [MSG_GET_VRING_BASE] = {OURS, 8, UINT32_MAX},
+    [MSG_SET_VRING_KICK] = {SHARED, 8, MSG_QUEUE_INDEX_MASK},
+    [MSG_SET_VRING_CALL] = {SHARED, 8, MSG_QUEUE_INDEX_MASK},
+    [MSG_SET_VRING_ERR] = {SHARED, 8, MSG_QUEUE_INDEX_MASK},
+    [MSG_GET_PROTOCOL_FEATURES] = {SHARED},
+    [MSG_SET_PROTOCOL_FEATURES] = {SHARED, 8},
+    [MSG_GET_QUEUE_NUM] = {SHARED},
+    [MSG_SET_VRING_ENABLE] = {OURS, 8, UINT32_MAX},
+    [MSG_SEND_RARP] = {FORBIDDEN},
+    [MSG_NET_SET_MTU] = {FORBIDDEN},
+    [MSG_SET_BACKEND_REQ_FD] = {SHARED},
+    [MSG_IOTLB] = {FORBIDDEN},
+    [MSG_GET_CONFIG] = {OURS},
+    [MSG_SET_CONFIG] = {OURS},
+    [MSG_POSTCOPY_ADVISE] = {FORBIDDEN},
+    [MSG_POSTCOPY_LISTEN] = {FORBIDDEN},
+    [MSG_POSTCOPY_END] = {FORBIDDEN},
+    [MSG_GET_INFLIGHT_FD] = {SHARED, 20},
+    [MSG_SET_INFLIGHT_FD] = {SHARED, 20},
+    [MSG_SET_STATUS] = {FORBIDDEN},
+    [MSG_GET_STATUS] = {FORBIDDEN},
+};
+
+static struct rule rule_of(const struct vhost_message *message)
+{
+    return message->type < MSG_TYPES ? rules[message->type] : (struct rule){UNSUPPORTED};
+}
+
+static int check_inflight(const struct vhost_message *message, struct error *error)
+{
+    if (message->inflight.queue_count == 0 || message->inflight.queue_count > VHOST_QUEUES_MAX ||
+        message->inflight.queue_size == 0 || message->inflight.queue_size > RING_SIZE_MAX)
+        return fail(error, -EINVAL, "an in-flight area is for 1 to %d queues of 1 to %d entries",
+                    VHOST_QUEUES_MAX, RING_SIZE_MAX);
+    if (message->type == MSG_SET_INFLIGHT_FD &&
+        (message->inflight.size < INFLIGHT_BYTES_MIN ||
+         message->inflight.size > INFLIGHT_BYTES_MAX || message->inflight.file_offset > INT32_MAX ||
+         message->inflight.file_offset % getpagesize()))
+        return fail(error, -EINVAL, "an in-flight area starts on a page, and has up to 32 MiB");
+    return 0;
+}
+
+static int check(const struct vhost_message *message, struct error *error)
+{
+    struct rule rule = rule_of(message);
+
+    if (rule.route == UNSUPPORTED || rule.route == FORBIDDEN)
+        return fail(error, -ENOTSUP, "Ringway does not support it");
+    if (message->size < rule.min_bytes)
+        return fail(error, -EINVAL, "it is too short");
+    if ((message->state.index & rule.queue_mask) >= VHOST_QUEUES_MAX)
+        return fail(error, -EINVAL, "there are only %d queues", VHOST_QUEUES_MAX);
+    if (message->type == MSG_SET_MEM_TABLE &&
+        (message->memory.count > VHOST_REGIONS_MAX ||
+         message->size < 8 + message->memory.count * sizeof(message->memory.regions[0])))
+        return fail(error, -EINVAL, "it is too short, or has more than %d regions",
+                    VHOST_REGIONS_MAX);
+    if (message->type == MSG_GET_INFLIGHT_FD || message->type == MSG_SET_INFLIGHT_FD)
+        return check_inflight(message, error);
+    return 0;
+}
+
+/* Rewrites the library's copy of a message. */
+static void disarm(struct connection *connection, struct vhost_message *message)
+{
+    switch (message->type) {
+    case MSG_SET_FEATURES:
+        message->u64 &= ~connection->session.controller->tolerated_features;
+        break;
+    case MSG_SET_PROTOCOL_FEATURES:
+        message->u64 &= ~PROTOCOL_INFLIGHT;
+        break;
+    case MSG_SET_MEM_TABLE:
+        /* It would ignore new files at the old addresses. And it needs to map only a page. */
+        connection->memory_tables++;
+        for (unsigned i = 0; i < VHOST_REGIONS_MAX; i++) {
+            message->memory.regions[i].front_end_address = connection->memory_tables;
+            message->memory.regions[i].size = 1;
+            message->memory.regions[i].file_offset = 0;
+        }
+        break;
+    case MSG_SET_LOG_BASE:
+        message->size = 0;
+        break;
+    case MSG_GET_INFLIGHT_FD:
+        message->size = INFLIGHT_PAYLOAD_BYTES;
+        break;
+    case MSG_SET_INFLIGHT_FD:
+        /* It writes to each queue's record, in a file that may be too short. We need the first. */
+        mapping_guards_all = true;
+        message->size = INFLIGHT_PAYLOAD_BYTES;
+        message->inflight.queue_count = connection->refusal.code ? 0 : 1;
+        if (connection->refusal.code) {
+            message->inflight.size = INFLIGHT_BYTES_MIN;
+            message->inflight.file_offset = 0;
+        }
+        break;
+    default:
+        break;
+    }
+}
+
+static int take_memory(struct connection *connection, struct error *error)
+{
+    const struct vhost_message *message = &connection->message;
+    struct guest_memory memory = {0};
+    struct rte_vhost_memory *files;
+    int rc = 0;
+
+    if (rte_vhost_get_mem_table(connection->id, &files) < 0)
+        return fail(error, -ENOMEM, "no memory is left");
+    for (unsigned i = 0; i < files->nregions && rc == 0; i++)
+        rc = guest_memory_add(&memory,
+                              (struct guest_region){
+                                  .guest_address = message->memory.regions[i].guest_address,
+                                  .size = message->memory.regions[i].size,
+                                  .front_end_address = message->memory.regions[i].front_end_address,
+                              },
+                              files->regions[i].fd, message->memory.regions[i].file_offset, error);
+    free(files);
+    if (rc < 0)
+        guest_memory_clear(&memory);
+    else
+        session_set_memory(&connection->session, &memory);
+    return rc;
+}
+
+static int take_inflight(struct connection *connection, struct error *error)
+{
+    struct inflight_area area = {.bytes = connection->message.inflight.size,
+                                 .queue_count = connection->message.inflight.queue_count};
+    struct rte_vhost_ring_inflight first;
+
+    if (rte_vhost_get_vhost_ring_inflight(connection->id, 0, &first) < 0)
+        return fail(error, -EINVAL, "the in-flight area is not mapped");
+    area.records = mapping_of_mapping(&area.mapping, first.inflight_split, area.bytes, error);
+    if (!area.records)
+        return error->code;
+    session_set_inflight(&connection->session, area);
+    return 0;
+}
+
+static int take_eventfd(struct connection *connection, bool kick, struct error *error)
+{
+    unsigned index = connection->message.state.index & MSG_QUEUE_INDEX_MASK;
+    struct rte_vhost_vring ring;
+
+    if (rte_vhost_get_vhost_vring(connection->id, index, &ring) < 0)
+        return fail(error, -EINVAL, "there is no queue %u", index);
+
+    int fd = kick ? ring.kickfd : ring.callfd;
+    if (fd >= 0 && (fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0)
+        return fail(error, last_errno(), "no descriptors are left; raise the limit on open files");
+    if (fd >= 0 && !kick)
+        fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK); /* a reactor writes to it */
+    (kick ? session_set_kick : session_set_call)(&connection->session, index, MAX(fd, -1));
+    return 0;
+}
+
+static int dispatch(struct connection *connection, struct vhost_message *message,
+                    struct error *error)
+{
+    switch (message->type) {
+    case MSG_SET_MEM_TABLE:
+        return take_memory(connection, error);
+    case MSG_SET_INFLIGHT_FD:
+        return take_inflight(connection, error);
+    case MSG_SET_VRING_KICK:
+    case MSG_SET_VRING_CALL:
+        return take_eventfd(connection, message->type == MSG_SET_VRING_KICK, error);
+    case MSG_SET_BACKEND_REQ_FD:
+        connection->has_channel = true;
+        return 0;
+    case MSG_GET_CONFIG:
+        connection->version_read = load_acquire(&connection->session.controller->config_version);
+        connection->unanswered_notices = 0;
+        return session_apply(&connection->session, message, error);
+    default:
+        return session_apply(&connection->session, message, error);
+    }
+}
+
+static enum rte_vhost_msg_result refuse(const struct connection *connection)
+{
+    log_input("controller '%s' refuses vhost-user message %u: %s",
+              connection->session.controller->name, connection->message.type,
+              connection->refusal.text);
+    return RTE_VHOST_MSG_RESULT_ERR;
+}
+
+static enum rte_vhost_msg_result apply(struct connection *connection, struct vhost_message *message)
+{
+    struct vhost_session *session = &connection->session;
+
+    pthread_mutex_lock(&session->controller->lock);
+    bool was_running = session->running_count;
+    int rc = dispatch(connection, message, &connection->refusal);
+    bool has_started = !was_running && session->running_count;
+    pthread_mutex_unlock(&session->controller->lock);
+
+    if (rc < 0)
+        return refuse(connection);
+    /* QEMU ignores a notice while the device is stopped, and does not ask after a reconnect. */
+    if (has_started) {
+        connection->version_announced = 0;
+        connection_announce_config(connection);
+    }
+    return rc ? RTE_VHOST_MSG_RESULT_REPLY : RTE_VHOST_MSG_RESULT_OK;
+}
+
+enum rte_vhost_msg_result connection_before(struct connection *connection,
+                                            struct vhost_message *message)
+{
+    enum route route = rule_of(message).route;
+
+    memset(&connection->message, 0, sizeof(connection->message));
+    memcpy(&connection->message, message, MIN(MSG_HEADER_BYTES + message->size, sizeof(*message)));
+    connection->refusal.code = 0;
+    if (check(&connection->message, &connection->refusal) < 0) {
+        refuse(connection);
+        if (route == FORBIDDEN || route == OURS || message->type == MSG_GET_INFLIGHT_FD)
+            return RTE_VHOST_MSG_RESULT_ERR;
+    }
+    if (route == OURS)
+        return apply(connection, message);
+    disarm(connection, message);
+    return RTE_VHOST_MSG_RESULT_NOT_HANDLED;
+}
+
+enum rte_vhost_msg_result connection_after(struct connection *connection)
+{
+    enum route route = rule_of(&connection->message).route;
+
+    mapping_guards_all = false;
+    if (route == UNSUPPORTED && connection->message.type != MSG_SET_LOG_FD)
+        return RTE_VHOST_MSG_RESULT_NOT_HANDLED; /* the library closes descriptors, and refuses */
+    if (connection->refusal.code)
+        return RTE_VHOST_MSG_RESULT_ERR;
+    return route == SHARED ? apply(connection, &connection->message) : RTE_VHOST_MSG_RESULT_OK;
+}
+
+void connection_announce_config(struct connection *connection)
+{
+    uint64_t version = load_acquire(&connection->session.controller->config_version);
+
+    if (!connection->has_channel || !(connection->session.protocol_features & PROTOCOL_CONFIG) ||
+        version == connection->version_read || version == connection->version_announced ||
+        connection->unanswered_notices == UNANSWERED_NOTICES_MAX)
+        return;
+    connection->version_announced = version;
+    connection->unanswered_notices++;
+    /* With no reply: the front end answers with GET_CONFIG, which this same thread must serve. */
+    rte_vhost_backend_config_change(connection->id, false);
+}
