@@ -1,15 +1,17 @@
 """`ringway-perf vhost` against the daemon."""
 
 import os
-import signal
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from perf import tool
 from ringway import Client
 from support.daemon import Daemon
+from support.host import spare_hugepages
 from support.waiting import DEADLINE, wait_until
 
 RINGS = pytest.mark.parametrize("ring", [[], ["--packed"]], ids=["split", "packed"])
@@ -110,6 +112,41 @@ def test_interrupts_drive_a_queue_of_depth_one(null_socket, ring):
     assert total["interrupts"] > 0
 
 
+def is_asleep(daemon):
+    threads = Path(f"/proc/{daemon.pid}/task").glob("*/stat")
+    return all(stat.read_text().rpartition(")")[2].split()[0] == "S" for stat in threads)
+
+
+@RINGS
+@pytest.mark.parametrize("flags", [[], ["--no-event-idx"]], ids=["event-idx", "flags"])
+def test_a_target_that_fell_asleep_is_kicked(shared, null_socket, ring, flags):
+    def reads():
+        return iostat(shared, "null")["num_read_ops"]
+
+    before = reads()
+    with tool.started("vhost", null_socket, "--time=60", "--json", *ring, *flags) as perf:
+        for _ in range(3):
+            wait_until(lambda before=before: reads() > before + 1000, "more reads")
+            perf.pause()
+            before = reads()
+            wait_until(lambda: is_asleep(shared), "the daemon to sleep")
+            perf.resume()
+        wait_until(lambda: reads() > before + 1000, "more reads")
+        perf.process.terminate()
+        assert perf.result()["total"]["kicks"] > 0
+
+
+def test_guest_memory_on_hugepages(daemon):
+    socket = memory_disk(daemon, "disk")
+    flags = [*tool.VERIFIED_MIX, "--hugepages", "--time=60", "--json"]
+    with spare_hugepages(1), tool.started("vhost", socket, *flags) as perf:
+        wait_until(lambda: iostat(daemon, "disk")["num_read_ops"], "the first read")
+        status = Path(f"/proc/{perf.process.pid}/status").read_text()
+        assert re.search(r"HugetlbPages:\s+2048 kB", status)
+        perf.process.terminate()
+        assert perf.result()["total"]["blocks_read_back"] > 0
+
+
 @pytest.mark.parametrize("flags", [["--time=0.2"], ["--verify", "--count=3000"]])
 def test_counts_equal_the_daemons(shared, flags):
     names = [f"counted{len(flags)}-{index}" for index in range(3)]
@@ -151,10 +188,9 @@ def test_verification_catches_a_file_put_back_to_an_older_state(shared, tmp_path
     ):
         wait_until(lambda: iostat(shared, "stale")["num_write_ops"], "the first write")
         # With the load stopped and its one request done, the copy is of one whole generation.
-        perf.process.send_signal(signal.SIGSTOP)
-        os.waitpid(perf.process.pid, os.WUNTRACED)
+        perf.pause()
         old = wait_until(lambda: whole_block(file), "the block to settle")
-        perf.process.send_signal(signal.SIGCONT)
+        perf.resume()
 
         def put_back():
             os.pwrite(file.fileno(), old, 0)

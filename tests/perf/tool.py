@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from contextlib import contextmanager
 
@@ -15,6 +16,13 @@ VERIFIED_MIX = ("--verify", "--read-percent=50", "--flush-percent=1")
 class Perf:
     def __init__(self, process):
         self.process = process
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
 
     def finish(self, status):
         """Wait for this exit status, and return the standard output and error."""
