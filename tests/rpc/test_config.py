@@ -10,7 +10,7 @@ import pytest
 
 from support.blk import SECTOR, BlkFeature, Op
 from support.memory import MIB
-from support.rig import CPUS
+from support.rig import CPUS, ONE_CORE
 from support.vhost_user import Feature
 from support.waiting import DEADLINE
 
@@ -47,12 +47,12 @@ def described(rig):
     return sorted(rig.rpc("bdev_get_bdevs"), key=lambda bdev: bdev["name"]), controllers
 
 
-def load(start_rig, tmp_path, text, how):
+def load(start_rig, tmp_path, text, how, *args):
     """Start a daemon with this configuration. Its folder has a disk.img."""
     path = tmp_path / "config.json"
     path.write_text(text)
     flags = {"-c": ["-c", path], "load_config": [], "--wait-for-rpc": ["--wait-for-rpc"]}[how]
-    rig = start_rig(*flags, start=False)
+    rig = start_rig(*flags, *args, start=False)
     (rig.daemon.dir / "disk.img").symlink_to(rig.file("disk", 64 * MIB))
     rig.daemon.start()
     if how != "-c":
@@ -129,7 +129,7 @@ def test_saved_configuration_rebuilds_everything(rig, start_rig, tmp_path, how):
     saved, before = spdk_rpc(rig, "save_config"), described(rig)
     rig.clear()
 
-    again = load(start_rig, tmp_path, saved, how)
+    again = load(start_rig, tmp_path, saved, how, *ONE_CORE)
     assert described(again) == before
     assert spdk_rpc(again, "save_config") == saved
     disk = again.connect(packed=True)
@@ -188,7 +188,7 @@ def test_broken_file_is_reported_with_its_line(
     path.write_text(SMALL.replace(old, new), newline=newline)
     daemon = start_daemon("-c", path, start=False)
     log = daemon.refusal()
-    assert re.search(rf"config\.json(:|,? line ){line}\b", log)
+    assert re.search(rf"config\.json: line {line}\b", log)
     assert cause in log
     assert not list(daemon.socket_dir.iterdir())
 

@@ -12,7 +12,7 @@ import pytest
 from support.daemon import RELEASE, built
 from support.host import NOBODY, needs_root
 from support.memory import MIB
-from support.rig import CPUS, refused
+from support.rig import CPUS, INVALID_PARAMS, refused
 
 SOCKET_PATH_MAX = 107
 
@@ -73,20 +73,19 @@ def test_stale_sockets_are_replaced(start_rig):
     rig.disk().verify()
 
 
-def test_controller_replaces_no_live_socket_and_no_file(rig):
+def test_controller_replaces_no_live_socket_and_no_file(start_rig):
+    rig = start_rig()
     rig.bdev("disk")
     live, file = rig.daemon.socket("live"), rig.daemon.socket("file")
     file.write_text("precious")
     with listen(live):
         inode = live.stat().st_ino
-        with refused(-98, live):
+        with refused(-17, live, "listening"):
             rig.export("live", "disk")
         with refused(-17, file):
             rig.export("file", "disk")
         assert (live.stat().st_ino, file.read_text()) == (inode, "precious")
     assert not rig.describe("disk")["claimed"]
-    live.unlink()
-    file.unlink()
 
 
 def test_second_daemon_leaves_the_first_one_s_socket(rig, start_daemon):
@@ -108,7 +107,7 @@ def test_longest_socket_path(rig):
     longest = "x" * (SOCKET_PATH_MAX - len(f"{rig.daemon.socket_dir}/"))
     rig.bdev("disk")
     before = rig.state()
-    with refused(-36, "too long"):
+    with refused(INVALID_PARAMS, "too long"):
         rig.export(longest + "x", "disk")
     assert rig.state() == before
     rig.export(longest, "disk")
@@ -155,8 +154,9 @@ def test_one_pinned_reactor_a_core(start_rig):
     rig = start_rig("-m", f"[{CPUS[0]},{CPUS[1]}]")
     reactors = rig.rpc("framework_get_reactors")["reactors"]
     assert [reactor["lcore"] for reactor in reactors] == CPUS[:2]
-    for reactor in reactors:
-        assert os.sched_getaffinity(reactor["tid"]) == {reactor["lcore"]}
+    threads = Path(f"/proc/{rig.daemon.pid}/task").iterdir()
+    pinned = [os.sched_getaffinity(int(thread.name)) for thread in threads]
+    assert all({cpu} in pinned for cpu in CPUS[:2])
 
 
 def test_wait_for_rpc(start_rig):

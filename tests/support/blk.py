@@ -7,7 +7,7 @@ from enum import IntEnum, IntFlag
 
 from support.frontend import Frontend
 from support.rings import WRITE, Descriptor
-from support.vhost_user import Feature
+from support.vhost_user import Feature, Protocol
 
 SECTOR = 512
 OK, IOERR, UNSUPP = 0, 1, 2
@@ -126,6 +126,13 @@ class Disk(Frontend):
     def __init__(self, path, *, without=0, **options):
         known = sum(BlkFeature) | sum(Feature) - Feature.RING_PACKED.value
         super().__init__(path, known & ~int(without), **options)
+
+    def connect(self):
+        first = self.offered is None
+        super().connect()
+        # QEMU reads the configuration when it creates the device, and not after a reconnect.
+        if first and self.protocol & Protocol.CONFIG:
+            self.geometry()
 
     def geometry(self):
         return Config(*CONFIG.unpack(self.config(0, CONFIG.size)))

@@ -117,7 +117,10 @@ class Daemon:
 
         def asleep():
             threads = Path(f"/proc/{self.pid}/task").glob("*/stat")
-            return all(stat.read_text().rpartition(") ")[2][0] == "S" for stat in threads)
+            try:
+                return all(stat.read_text().rpartition(") ")[2][0] == "S" for stat in threads)
+            except (FileNotFoundError, ProcessLookupError):
+                return False
 
         wait_until(asleep, "the daemon to go idle")
 

@@ -46,6 +46,36 @@ def mounted(source, folder, *options):
 
 
 @contextmanager
+def stallable_device(folder, size):
+    """Yield a block device, and a context manager inside which its writes hang in the kernel.
+
+    It is a loop device over a file on a small file system of its own, which gets frozen.
+    """
+    outer = folder / "outer.img"
+    with outer.open("wb") as image:
+        image.truncate(size + (8 << 20))
+    _run_or_skip("mkfs.ext4", "-q", outer)
+    with mounted(outer, folder / "outer", "-o", "loop") as mount:
+        assert mount.is_mount(), "this would freeze the host's own file system"
+
+        @contextmanager
+        def stalled():
+            _run_or_skip("fsfreeze", "--freeze", mount)
+            try:
+                yield
+            finally:
+                subprocess.run(["fsfreeze", "--unfreeze", mount], check=True)
+
+        (mount / "inner.img").write_bytes(bytes(size))
+        with loop_device(mount / "inner.img") as device:
+            yield device, stalled
+
+
+def device_writes_in_flight(device):
+    return int(Path("/sys/block", Path(device).name, "inflight").read_text().split()[1])
+
+
+@contextmanager
 def spare_hugepages(count):
     """Let the kernel make `count` more hugepages on demand. The reserved pool stays as it is."""
     limit = Path("/proc/sys/vm/nr_overcommit_hugepages")

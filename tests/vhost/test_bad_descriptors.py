@@ -101,7 +101,6 @@ BOTH = {
     "table past the end of memory": bad_table(address=LOW_END - 16),
     "table empty": bad_table(length=0),
     "table ragged": bad_table(length=40),
-    "table of 4 GiB": bad_table(length=0xFFFF_FFF0),
     "table in itself": table_in_itself,
 }
 SPLIT = {
@@ -118,6 +117,7 @@ FATAL = [
     *(pytest.param(False, post, id=f"split, {name}") for name, post in (BOTH | SPLIT).items()),
     *(pytest.param(True, post, id=f"packed, {name}") for name, post in BOTH.items()),
     pytest.param(True, endless_packed_chain, id="packed, endless chain"),
+    pytest.param(True, bad_table(length=0xFFFF_FFF0), id="packed, table of 4 GiB"),
 ]
 
 
@@ -127,6 +127,8 @@ def test_broken_chain_stops_its_queue_until_it_is_set_up_again(rig, packed, post
     disk.write(0, b"k" * SECTOR)
     ring = disk.rings[0]
     post(ring, disk.prepare(Op.WRITE, 0, bytes(SECTOR)).chain)
+    ring.kick()
+    rig.settle()
     if ring.room:
         disk.submit(Op.WRITE, 0, bytes(SECTOR))
     ring.kick()

@@ -66,6 +66,14 @@ BAD = {
 
 
 @pytest.fixture
+def stray_file():
+    fd = os.memfd_create("stray")
+    os.ftruncate(fd, MIB)
+    yield fd
+    os.close(fd)
+
+
+@pytest.fixture
 def served(rig):
     """A rig with vm0, which must serve a new front end afterwards, with no descriptor lost."""
     rig.serve()
@@ -80,16 +88,14 @@ def served(rig):
 
 @pytest.mark.parametrize("running", [False, True], ids=["in set-up", "running"])
 @pytest.mark.parametrize("case", BAD)
-def test_bad_message(served, case, running):
+def test_bad_message(served, stray_file, case, running):
     message, payload, count = BAD[case]
     disk = served.connect(packed=case == "base beyond the ring")
     disk.verify()
     if not running:
         disk.stop_queue(0)
-    file = os.memfd_create("stray")
-    os.ftruncate(file, MIB)
     with suppress(RefusedError):
-        disk.channel.send(message, payload, [file] * count)
+        disk.channel.send(message, payload, [stray_file] * count)
         # Go on as if it had been accepted, so that whatever was stored gets used.
         if message != Message.SET_VRING_ADDR and not running:
             disk.channel.send(Message.SET_VRING_ADDR, disk.ring_addresses(0))
@@ -99,11 +105,33 @@ def test_bad_message(served, case, running):
         disk.channel.send(Message.GET_QUEUE_NUM)
         while disk.channel.receive()[0] != Message.GET_QUEUE_NUM:
             pass
-    os.close(file)
     disk.submit(Op.READ, read=SECTOR)
     disk.rings[0].kick()
     served.settle()
-    served.daemon.wait_idle()
+    disk.disconnect()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "unknown message",
+        "feature not offered",
+        "short payload",
+        "ring size 0",
+        "ring size 8192",
+        "size of queue 128",
+        "nine regions",
+        "region beyond its file",
+        "region wraps",
+        "in-flight beyond its file",
+    ],
+)
+def test_front_end_is_told_of_a_refusal(served, stray_file, case):
+    message, payload, count = BAD[case]
+    disk = served.frontend()
+    disk.connect()
+    with pytest.raises(RefusedError):
+        disk.channel.tell(message, payload, [stray_file] * count)
     disk.disconnect()
 
 

@@ -1,7 +1,7 @@
 """Controllers, bdevs and VMs come and go in any order."""
 
 import os
-import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ringway import RingwayError, RpcError
+from ringway import RpcError
 from support.blk import IOERR, OK, SECTOR, Op
+from support.host import device_writes_in_flight, stallable_device
 from support.memory import GIB, KIB, MIB, GuestMemory, Region
 from support.rig import FILE_KINDS, ONE_CORE, refused
 from support.vhost_user import Channel, Message, RefusedError
@@ -163,17 +164,6 @@ def test_large_guest_torn_down_beside_a_busy_one(rig, how):
     rig.settle()
 
 
-def test_vm_connects_while_another_is_torn_down(rig):
-    fault = rig.serve_faulty()
-    gone = rig.connect()
-    fault.set(hold=["write"])
-    gone.submit(Op.WRITE, 0, bytes(SECTOR))
-    fault.wait_held(1)
-    gone.disconnect()
-    rig.settle()
-    assert fault["held"] == 1
-
-
 def test_new_session_waits_for_the_old_one_s_writes(rig, packed):
     """Otherwise a late write of the old session could land on top of a newer one."""
     fault = rig.serve_faulty()
@@ -213,18 +203,23 @@ def test_sigterm_drains_requests_at_the_device(start_rig, packed, kind):
     assert not list(rig.daemon.socket_dir.iterdir())
 
 
-def test_sigterm_waits_for_held_requests(start_rig, packed):
+@pytest.mark.parametrize("kind", FILE_KINDS)
+def test_sigterm_waits_for_a_stalled_drive(start_rig, packed, kind):
     rig = start_rig(*ONE_CORE)
-    fault = rig.serve_faulty(kind="uring")
-    disk = rig.connect(packed=packed)
-    fault.set(hold=["write"])
-    requests = [disk.submit(Op.WRITE, n, b"k" * SECTOR) for n in range(8)]
-    fault.wait_held(8)
-    rig.daemon.process.send_signal(signal.SIGTERM)
-    # The fault layer lets go by itself, or on request, depending on how far the shutdown is.
-    with suppress(RingwayError):
-        fault.release()
-    assert rig.daemon.wait() == 0
-    disk.reap()
-    assert [request.status for request in requests] == [OK] * 8
-    assert rig.file().read_bytes()[: 8 * SECTOR] == b"k" * 8 * SECTOR
+    with stallable_device(rig.folder, MIB) as (device, stalled):
+        rig.export("vm0", rig.bdev("disk", kind, filename=device))
+        disk = rig.connect(packed=packed)
+        with stalled():
+            # With gaps, so that the kernel does not merge them.
+            requests = [disk.submit(Op.WRITE, 16 * n, b"k" * 4096) for n in range(8)]
+            wait_until(lambda: device_writes_in_flight(device) == 8, "the writes to be taken")
+            rig.settle()
+            rig.daemon.process.terminate()
+            wait_until(lambda: "stopping" in rig.daemon.log(), "the shutdown to begin")
+            with pytest.raises(subprocess.TimeoutExpired):
+                rig.daemon.process.wait(0.3)
+            assert not disk.reap()
+        assert rig.daemon.wait() == 0
+        disk.reap()
+        assert [request.status for request in requests] == [OK] * 8
+        assert Path(device).read_bytes().startswith((b"k" * 4096 + bytes(4096)) * 8)

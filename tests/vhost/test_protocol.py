@@ -165,6 +165,7 @@ def test_stop_waits_for_requests_at_the_device(rig, packed):
 
 def test_memory_table_changes_under_requests(rig, packed):
     fault = rig.serve_faulty()
+    rig.settle()
     disk = rig.connect(packed=packed)
     disk.write(0, b"k" * SECTOR)
     fault.set(hold=["read"])

@@ -25,6 +25,7 @@ def test_growth_under_load_is_announced(rig, packed, kind):
         last = mib * SECTORS_A_MIB - 8
         assert disk.run(Op.READ, last, read=4096).status == IOERR
         load = [disk.submit(Op.WRITE, 128 * n, bytes(64 * KIB)) for n in range(32)]
+        assert not disk.backend_channel.has_message()
         assert grow(rig, kind, mib) is True
         assert disk.backend_request() == BACKEND_CONFIG_CHANGE
         assert disk.geometry().capacity == mib * SECTORS_A_MIB
@@ -60,3 +61,20 @@ def test_growth_before_a_connection(rig):
     rig.serve(kind="uring")
     grow(rig, "uring", 8)
     assert rig.connect().geometry().capacity == 8 * SECTORS_A_MIB
+
+
+@pytest.mark.parametrize("state", ["stopped", "disconnected"])
+def test_growth_that_the_guest_missed_is_announced_at_the_next_start(rig, state):
+    """QEMU ignores an announcement while the device is stopped."""
+    disk = rig.disk("null")
+    if state == "stopped":
+        disk.stop_queue(0)
+        grow(rig, "null", 8)
+        disk.backend_request()
+        disk.start()
+    else:
+        disk.disconnect()
+        grow(rig, "null", 8)
+        disk.reconnect()
+    assert disk.backend_request() == BACKEND_CONFIG_CHANGE
+    assert disk.geometry().capacity == 8 * SECTORS_A_MIB
