@@ -101,6 +101,7 @@ static void *reactor_main(void *argument)
     struct reactor *reactor = argument;
 
     reactor_self = reactor;
+    store_relaxed(&reactor->thread_id, gettid());
     prctl(PR_SET_TIMERSLACK, 1);
 
     uint64_t start = reactor_update_now(reactor), idle_since = start;

@@ -47,6 +47,7 @@ struct reactor {
     int cpu;
     int epoll_fd, wake_fd;
     pthread_t thread;
+    int thread_id; /* the kernel's; set as the thread starts */
     uint64_t (*fake_clock)(void);
 
     /* Written by the reactor alone. */

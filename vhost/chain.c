@@ -200,7 +200,8 @@ enum chain_result chain_resolve(struct vhost_request *request)
         return resolve_fully(request);
     adopt(request, &walk, request->inline_iov);
 
-    prefetch_write(walk.iov[walk.count - 1].iov_base);
+    unsigned answer = request->queue->answer_comes_first ? walk.out_count : walk.count;
+    prefetch_write(walk.iov[MIN(answer, walk.count - 1)].iov_base);
     prefetch_read(walk.iov[0].iov_base);
     return CHAIN_READY;
 }

@@ -215,6 +215,17 @@ void vhost_controller_resume(struct vhost_controller *controller)
     pthread_mutex_unlock(&controller->lock);
 }
 
+void vhost_controller_poke(struct vhost_controller *controller, unsigned index)
+{
+    struct vhost_session *session;
+
+    pthread_mutex_lock(&controller->lock);
+    TAILQ_FOREACH (session, &controller->sessions, link)
+        if (session->queues[index].running)
+            vhost_queue_poke(session->queues[index].running);
+    pthread_mutex_unlock(&controller->lock);
+}
+
 void vhost_controller_announce_config(struct vhost_controller *controller)
 {
     __atomic_fetch_add(&controller->config_version, 1, __ATOMIC_RELEASE);

@@ -75,5 +75,7 @@ int vhost_controller_publish(struct vhost_controller *controller, struct error *
 /* Between these, the controller is locked and no queue runs, so what requests read may change. */
 void vhost_controller_pause(struct vhost_controller *controller);
 void vhost_controller_resume(struct vhost_controller *controller);
+/* Has the reactors look at one queue of each session again. See queue_handler.wanted. */
+void vhost_controller_poke(struct vhost_controller *controller, unsigned index);
 /* Tells the guests that the configuration space has changed. */
 void vhost_controller_announce_config(struct vhost_controller *controller);

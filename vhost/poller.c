@@ -97,20 +97,6 @@ static bool has_drained(const struct vhost_queue *queue)
            (queue->broken || !queue->ring.recovered_count);
 }
 
-/* Stands in for take_new() while a queue is not simply running. */
-static COLD unsigned attend(struct vhost_queue *queue, struct vhost_request **batch, unsigned max)
-{
-    if (queue->may_unpark) {
-        queue->may_unpark = false;
-        resume_parked(queue);
-    }
-    if (queue->parked || queue->broken)
-        return 0;
-    if (!queue->ring.recovered_count)
-        queue->needs_attention = queue->stopping;
-    return take_recovered(queue, batch, max);
-}
-
 static ALWAYS_INLINE unsigned take_new(struct vhost_queue *queue, struct vhost_request **batch,
                                        unsigned max)
 {
@@ -127,6 +113,28 @@ static ALWAYS_INLINE unsigned take_new(struct vhost_queue *queue, struct vhost_r
     if (unlikely(ring->fault))
         vhost_queue_break(queue, ring->fault);
     return count;
+}
+
+static unsigned wanted(struct vhost_queue *queue)
+{
+    return queue->setup.handler->wanted ? queue->setup.handler->wanted(queue) : QUEUE_BATCH;
+}
+
+/* Stands in for take_new() while a queue is not simply running. */
+static COLD unsigned attend(struct vhost_queue *queue, struct vhost_request **batch, unsigned max)
+{
+    if (queue->may_unpark) {
+        queue->may_unpark = false;
+        resume_parked(queue);
+    }
+    if (queue->parked || queue->broken)
+        return 0;
+    if (queue->ring.recovered_count)
+        return take_recovered(queue, batch, max);
+    if (queue->stopping)
+        return 0;
+    queue->needs_attention = queue->setup.handler->wanted;
+    return take_new(queue, batch, MIN(max, wanted(queue)));
 }
 
 /* Goes once round the queues at most, starting after the last one that had its turn. */
@@ -244,7 +252,7 @@ static unsigned publish(struct poller *poller)
 }
 
 /* Whether the next harvest would do something for this queue with no kick. */
-static bool has_work(const struct vhost_queue *queue)
+static bool has_work(struct vhost_queue *queue)
 {
     if (queue->parked)
         return queue->may_unpark;
@@ -252,7 +260,8 @@ static bool has_work(const struct vhost_queue *queue)
         return false;
     if (queue->ring.recovered_count)
         return true;
-    return !queue->stopping && (!queue->kicks_watched || ring_call(has_work, &queue->ring));
+    return !queue->stopping && wanted(queue) &&
+           (!queue->kicks_watched || ring_call(has_work, &queue->ring));
 }
 
 static uint64_t prepare_sleep(struct poller *poller)
@@ -287,6 +296,13 @@ void poller_add_queue(void *argument)
     /* The last process may have died between a completion and its interrupt. */
     interrupt_raise(queue);
     break_queues_with_lost_memory();
+}
+
+void poller_poke_queue(void *argument)
+{
+    struct vhost_queue *queue = argument;
+
+    queue->needs_attention = true;
 }
 
 void poller_stop_queue(void *argument)

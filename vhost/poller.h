@@ -17,4 +17,5 @@ void poller_unreserve(struct reactor *reactor);
 
 /* On the reactor. A stopped queue leaves once it has drained, and signals queue->stopped. */
 void poller_add_queue(void *queue);
+void poller_poke_queue(void *queue);
 void poller_stop_queue(void *queue);

@@ -47,6 +47,7 @@ struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct re
     queue->setup = *setup;
     queue->reactor = reactor;
     queue->execute = setup->handler->execute;
+    queue->answer_comes_first = setup->handler->answer_comes_first;
     queue->memory = setup->ring.memory;
     queue->controller = setup->controller;
     queue->features = setup->ring.features;
@@ -86,6 +87,11 @@ static void change_call_fd(void *argument)
 void vhost_queue_set_call_fd(struct vhost_queue *queue, int fd)
 {
     reactor_call(queue->reactor, change_call_fd, &(struct call_change){queue, fd});
+}
+
+void vhost_queue_poke(struct vhost_queue *queue)
+{
+    reactor_call(queue->reactor, poller_poke_queue, queue);
 }
 
 void vhost_queue_begin_stop(struct vhost_queue *queue)

@@ -45,6 +45,13 @@ struct queue_handler {
     size_t request_bytes;
     /* On the reactor. Leads to vhost_request_end() or vhost_request_abandon(), now or later. */
     void (*execute)(struct vhost_request *request);
+    /* The answer is the first writable buffer, as in SCSI, and not the last. For prefetching. */
+    bool answer_comes_first;
+    /*
+     * Optional, on the reactor. For a queue of buffers that the device fills when it has something
+     * to say: how many it wants now. After a rise from 0, call vhost_controller_poke().
+     */
+    unsigned (*wanted)(struct vhost_queue *queue);
 };
 
 /* Set by any thread at any time. */
@@ -66,8 +73,8 @@ struct queue_setup {
 
 struct vhost_queue {
     /* The reactor's, while the queue runs. What an idle poll needs comes first. */
-    bool needs_attention; /* it is stopping or broken, or has parked or recovered requests */
-    bool stopping, broken;
+    bool needs_attention; /* it is not simply running */
+    bool stopping, broken, answer_comes_first;
     uint16_t free_count;
     struct ring ring;
     struct vhost_request **free; /* a stack */
@@ -109,6 +116,8 @@ struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct re
                                       struct error *error);
 /* Switches to another descriptor, and raises an interrupt that the old one may have swallowed. */
 void vhost_queue_set_call_fd(struct vhost_queue *queue, int fd);
+/* Makes the reactor look at the queue, even if it sleeps. */
+void vhost_queue_poke(struct vhost_queue *queue);
 /* Takes no more requests. Several queues can drain at once. */
 void vhost_queue_begin_stop(struct vhost_queue *queue);
 /*

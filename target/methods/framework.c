@@ -139,8 +139,9 @@ RPC_METHOD(framework_get_reactors)
     for (unsigned i = 0; i < reactor_count; i++) {
         struct reactor_times times = reactor_times(reactors[i]);
 
-        json_array_append_new(list, json_pack("{si sI sI sb si s[]}", "lcore", reactors[i]->cpu,
-                                              "busy", (json_int_t)times.busy_ticks, "idle",
+        json_array_append_new(list, json_pack("{si si sI sI sb si s[]}", "lcore", reactors[i]->cpu,
+                                              "tid", load_relaxed(&reactors[i]->thread_id), "busy",
+                                              (json_int_t)times.busy_ticks, "idle",
                                               (json_int_t)times.idle_ticks, "in_interrupt",
                                               load_relaxed(&reactors[i]->sleeping), "queues",
                                               poller_queue_count(reactors[i]), "lw_threads"));

@@ -5,7 +5,6 @@
  * - The pre hook keeps a copy of each message, and checks it. Ring messages end there.
  * - The library sees the rest, made harmless, since only it can get at their descriptors. The post
  *   hook then takes our own copies of those, and applies the original message.
- * - A message that has descriptors is refused in the post hook, or they would leak.
  */
 #include "vhost/transport/connection.h"
 
@@ -16,6 +15,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "vhost/transport/strays.h"
 
 #if RTE_VERSION < RTE_VERSION_NUM(23, 7, 0, 0)
 #define rte_vhost_backend_config_change rte_vhost_slave_config_change
@@ -29,7 +29,6 @@
 
 enum route {
     UNSUPPORTED, /* we offer no feature that leads to it */
-    FORBIDDEN,   /* likewise, but the library would act on it */
     OURS,
     SHARED,
 };
@@ -55,19 +54,11 @@ static const struct rule {
     [MSG_SET_PROTOCOL_FEATURES] = {SHARED, 8},
     [MSG_GET_QUEUE_NUM] = {SHARED},
     [MSG_SET_VRING_ENABLE] = {OURS, 8, UINT32_MAX},
-    [MSG_SEND_RARP] = {FORBIDDEN},
-    [MSG_NET_SET_MTU] = {FORBIDDEN},
     [MSG_SET_BACKEND_REQ_FD] = {SHARED},
-    [MSG_IOTLB] = {FORBIDDEN},
     [MSG_GET_CONFIG] = {OURS},
     [MSG_SET_CONFIG] = {OURS},
-    [MSG_POSTCOPY_ADVISE] = {FORBIDDEN},
-    [MSG_POSTCOPY_LISTEN] = {FORBIDDEN},
-    [MSG_POSTCOPY_END] = {FORBIDDEN},
     [MSG_GET_INFLIGHT_FD] = {SHARED, 20},
     [MSG_SET_INFLIGHT_FD] = {SHARED, 20},
-    [MSG_SET_STATUS] = {FORBIDDEN},
-    [MSG_GET_STATUS] = {FORBIDDEN},
 };
 
 static struct rule rule_of(const struct vhost_message *message)
@@ -93,7 +84,7 @@ static int check(const struct vhost_message *message, struct error *error)
 {
     struct rule rule = rule_of(message);
 
-    if (rule.route == UNSUPPORTED || rule.route == FORBIDDEN)
+    if (rule.route == UNSUPPORTED)
         return fail(error, -ENOTSUP, "Ringway does not support it");
     if (message->size < rule.min_bytes)
         return fail(error, -EINVAL, "it is too short");
@@ -128,9 +119,6 @@ static void disarm(struct connection *connection, struct vhost_message *message)
             message->memory.regions[i].file_offset = 0;
         }
         break;
-    case MSG_SET_LOG_BASE:
-        message->size = 0;
-        break;
     case MSG_GET_INFLIGHT_FD:
         message->size = INFLIGHT_PAYLOAD_BYTES;
         break;
@@ -138,11 +126,7 @@ static void disarm(struct connection *connection, struct vhost_message *message)
         /* It writes to each queue's record, in a file that may be too short. We need the first. */
         mapping_guards_all = true;
         message->size = INFLIGHT_PAYLOAD_BYTES;
-        message->inflight.queue_count = connection->refusal.code ? 0 : 1;
-        if (connection->refusal.code) {
-            message->inflight.size = INFLIGHT_BYTES_MIN;
-            message->inflight.file_offset = 0;
-        }
+        message->inflight.queue_count = 1;
         break;
     default:
         break;
@@ -229,26 +213,26 @@ static int dispatch(struct connection *connection, struct vhost_message *message
     }
 }
 
-static enum rte_vhost_msg_result refuse(const struct connection *connection)
+static enum rte_vhost_msg_result refuse(const struct connection *connection, const char *reason)
 {
     log_input("controller '%s' refuses vhost-user message %u: %s",
-              connection->session.controller->name, connection->message.type,
-              connection->refusal.text);
+              connection->session.controller->name, connection->message.type, reason);
     return RTE_VHOST_MSG_RESULT_ERR;
 }
 
 static enum rte_vhost_msg_result apply(struct connection *connection, struct vhost_message *message)
 {
     struct vhost_session *session = &connection->session;
+    struct error error;
 
     pthread_mutex_lock(&session->controller->lock);
     bool was_running = session->running_count;
-    int rc = dispatch(connection, message, &connection->refusal);
+    int rc = dispatch(connection, message, &error);
     bool has_started = !was_running && session->running_count;
     pthread_mutex_unlock(&session->controller->lock);
 
     if (rc < 0)
-        return refuse(connection);
+        return refuse(connection, error.text);
     /* QEMU ignores a notice while the device is stopped, and does not ask after a reconnect. */
     if (has_started) {
         connection->version_announced = 0;
@@ -260,32 +244,26 @@ static enum rte_vhost_msg_result apply(struct connection *connection, struct vho
 enum rte_vhost_msg_result connection_before(struct connection *connection,
                                             struct vhost_message *message)
 {
-    enum route route = rule_of(message).route;
+    struct error error;
 
     memset(&connection->message, 0, sizeof(connection->message));
     memcpy(&connection->message, message, MIN(MSG_HEADER_BYTES + message->size, sizeof(*message)));
-    connection->refusal.code = 0;
-    if (check(&connection->message, &connection->refusal) < 0) {
-        refuse(connection);
-        if (route == FORBIDDEN || route == OURS || message->type == MSG_GET_INFLIGHT_FD)
-            return RTE_VHOST_MSG_RESULT_ERR;
+    if (check(&connection->message, &error) < 0) {
+        strays_close(message);
+        return refuse(connection, error.text);
     }
-    if (route == OURS)
-        return apply(connection, message);
+    if (rule_of(message).route == OURS)
+        return strays_close(message) ? refuse(connection, "it takes no descriptors")
+                                     : apply(connection, message);
     disarm(connection, message);
     return RTE_VHOST_MSG_RESULT_NOT_HANDLED;
 }
 
 enum rte_vhost_msg_result connection_after(struct connection *connection)
 {
-    enum route route = rule_of(&connection->message).route;
-
     mapping_guards_all = false;
-    if (route == UNSUPPORTED && connection->message.type != MSG_SET_LOG_FD)
-        return RTE_VHOST_MSG_RESULT_NOT_HANDLED; /* the library closes descriptors, and refuses */
-    if (connection->refusal.code)
-        return RTE_VHOST_MSG_RESULT_ERR;
-    return route == SHARED ? apply(connection, &connection->message) : RTE_VHOST_MSG_RESULT_OK;
+    return rule_of(&connection->message).route == SHARED ? apply(connection, &connection->message)
+                                                         : RTE_VHOST_MSG_RESULT_OK;
 }
 
 void connection_announce_config(struct connection *connection)

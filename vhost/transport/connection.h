@@ -10,7 +10,6 @@ struct connection {
     struct vhost_session session;
     int id;                       /* the library's */
     struct vhost_message message; /* the one being handled, as it arrived */
-    struct error refusal;         /* of that message, held until the post hook */
     uint64_t memory_tables;
 
     /* Versions of the controller's configuration space. A new session has read none. */

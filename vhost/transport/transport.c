@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "vhost/transport/connection.h"
 #include "vhost/transport/dpdk.h"
+#include "vhost/transport/strays.h"
 
 #define LIBRARY_DEVICES_MAX 1024
 
@@ -190,12 +191,14 @@ void transport_wake(void)
 
 static enum rte_vhost_msg_result on_wake(int id, void *message)
 {
-    static bool placed;
+    static bool started;
 
-    /* The library starts its thread on CPUs of its own choice. */
-    if (!placed)
+    if (!started) {
+        started = true;
+        /* The library starts its thread on CPUs of its own choice. */
         sched_setaffinity(0, sizeof(control_cpus), &control_cpus);
-    placed = true;
+        strays_measure(message);
+    }
 
     pthread_mutex_lock(&table_lock);
     for (unsigned i = 0; i < LIBRARY_DEVICES_MAX; i++)
@@ -241,6 +244,7 @@ int transport_start(struct error *error)
     snprintf(path, sizeof(path), "%s/wake", folder);
     rc = connect_wake(path, error);
     rmdir(folder);
-    transport_wake();
+    if (rc == 0)
+        strays_send_probe(wake_fd);
     return rc;
 }
