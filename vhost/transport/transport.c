@@ -153,13 +153,15 @@ int transport_listen(struct vhost_controller *controller, gid_t group, struct er
 
 void transport_close(struct vhost_controller *controller)
 {
-    struct vhost_session *session;
+    struct vhost_session *session, *next;
 
     replace_listener(controller, NULL);
     rte_vhost_driver_unregister(controller->path);
     /* That has closed the connections too, with no callback. */
-    while ((session = TAILQ_FIRST(&controller->sessions)))
+    for (session = TAILQ_FIRST(&controller->sessions); session; session = next) {
+        next = TAILQ_NEXT(session, link);
         close_connection(container_of(session, struct connection, session));
+    }
     transport_wake();
 }
 
