@@ -85,6 +85,7 @@ class ConfigEntry(_Call, total=False):
 
 class Reactor(TypedDict):
     lcore: int
+    tid: int
 
 
 class Reactors(TypedDict):

@@ -154,9 +154,8 @@ def test_one_pinned_reactor_a_core(start_rig):
     rig = start_rig("-m", f"[{CPUS[0]},{CPUS[1]}]")
     reactors = rig.rpc("framework_get_reactors")["reactors"]
     assert [reactor["lcore"] for reactor in reactors] == CPUS[:2]
-    threads = Path(f"/proc/{rig.daemon.pid}/task").iterdir()
-    pinned = [os.sched_getaffinity(int(thread.name)) for thread in threads]
-    assert all({cpu} in pinned for cpu in CPUS[:2])
+    for reactor in reactors:
+        assert os.sched_getaffinity(reactor["tid"]) == {reactor["lcore"]}
 
 
 def test_wait_for_rpc(start_rig):
