@@ -73,6 +73,7 @@ struct bdev {
     uint8_t height; /* 0 for a back end; a layer's is set by bdev_inherit() */
     struct bdev_limits limits;
     uint32_t physical_block_size; /* 0: the same as block_size */
+    uint64_t numa_nodes;          /* a bit for the node that the drive is on; 0 when unknown */
 
     /* Set by bdev_register(). */
     bool has_limits;
@@ -97,7 +98,7 @@ void bdevs_stop(void);
 int bdev_check_name(const char *name, struct error *error);
 int bdev_check_block_size(uint64_t block_size, struct error *error);
 
-/* Gives a layer its base's block sizes, its read-only state and a height above it. */
+/* Gives a layer its base's block sizes, NUMA node, read-only state and a height above it. */
 int bdev_inherit(struct bdev *layer, const struct bdev *base, struct error *error);
 
 /*

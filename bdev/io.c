@@ -148,7 +148,7 @@ int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t of
     struct iovec iov = {buffer, length};
     struct awaited_io awaited = {
         .io = {.op = op,
-               .flags = flags,
+               .flags = flags | BDEV_INTERNAL,
                .iov = &iov,
                .iov_count = buffer ? 1 : 0,
                .offset = offset,

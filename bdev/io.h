@@ -25,6 +25,7 @@ enum bdev_op {
 enum bdev_io_flag {
     BDEV_FUA = 1,       /* write, write-zeroes: durable before it completes */
     BDEV_MAY_UNMAP = 2, /* write-zeroes: may free the space */
+    BDEV_INTERNAL = 4,  /* the daemon's own, such as metadata: no rate limit applies */
 };
 
 struct bdev;
@@ -50,6 +51,7 @@ struct bdev_io {
     const struct iovec *iov; /* read, write: exactly `length` bytes, at any alignment */
     uint64_t offset, length;
     void (*done)(struct bdev_io *io);
+    const bool *hurry; /* may be NULL. While true, the submitter is stopping: do not throttle */
 
     int status; /* 0 or a negative errno */
     uint64_t start_ticks;
@@ -113,7 +115,7 @@ void bdev_complete(struct bdev_io *io, int status);
 
 const char *bdev_op_name(enum bdev_op op);
 
-/* Off the reactors: submits a request through one of them, and returns its status. */
+/* Off the reactors: submits a BDEV_INTERNAL request through one of them, and returns its status. */
 int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t offset,
                  uint64_t length, void *buffer);
 

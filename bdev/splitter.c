@@ -207,6 +207,7 @@ static bool issue_piece(struct splitter_share *share, struct bdev_io *parent)
                            .iov = piece->iov,
                            .offset = parent->offset + progress->issued,
                            .done = piece_done,
+                           .hurry = parent->hurry,
                            .start_ticks = parent->start_ticks};
     piece->parent = parent;
     piece->bounce = NULL;

@@ -102,8 +102,9 @@ int vhost_blk_create(const struct vhost_blk_options *options, struct bdev *bdev,
                                    .removed = on_removed,
                                    .resized = on_resized};
 
-    /* A disk with no flush is write-through, to a guest (virtio 1.2, 5.2.5.1). */
     controller->ops = &vhost_blk_ops;
+    controller->numa_nodes = bdev->numa_nodes;
+    /* A disk with no flush is write-through, to a guest (virtio 1.2, 5.2.5.1). */
     controller->features = COMMON_FEATURES |
                            (blk->read_only ? BIT(VIRTIO_BLK_F_RO) : WRITE_FEATURES) |
                            (blk->write_through ? 0 : BIT(VIRTIO_BLK_F_FLUSH));

@@ -57,6 +57,7 @@ static ALWAYS_INLINE void submit(const struct vhost_blk *blk, struct blk_request
     io->offset = MIN(sector, 2 * BDEV_SIZE_MAX / BLK_SECTOR_BYTES) * BLK_SECTOR_BYTES;
     io->length = bytes;
     io->done = io_done;
+    io->hurry = &request->base.queue->stopping;
     bdev_submit(blk->bdev, io);
 }
 

@@ -37,6 +37,8 @@ struct vhost_controller {
     /* Not offered, but accepted from a guest that negotiated them before a restart. */
     uint64_t tolerated_features;
 
+    uint64_t numa_nodes; /* where its drives are, as in struct bdev. The device may change it */
+
     char name[NAME_BYTES];
     char path[SOCKET_PATH_BYTES];
     uint64_t reactor_mask; /* by index */

@@ -204,7 +204,7 @@ static void only_unaligned_buffers_are_copied(void **state)
     assert_int_equal(disk->requests, 1);
     assert_int_equal(bdev_io_wait(&disk->bdev, BDEV_WRITE, BDEV_FUA, 0, 512, arena + 1), 0);
     assert_ptr_not_equal(disk->last_buffer, arena + 1);
-    assert_int_equal(disk->last_flags, BDEV_FUA);
+    assert_int_equal(disk->last_flags, BDEV_FUA | BDEV_INTERNAL);
 }
 
 static void a_failed_piece_fails_the_request_once(void **state)
