@@ -11,7 +11,7 @@ from guest.rig import MIB, Export, GuestDisk, booted, iostat, sparse_file
 from ringway_vm import Disk
 from ringway_vm.fio import Fio
 from support.daemon import Daemon
-from support.waiting import wait_until
+from support.waiting import DEADLINE, wait_until
 
 # The load writes no block twice, so that a lost write cannot hide. It must not run out of disk.
 LOAD_MIB = 4096
@@ -94,7 +94,7 @@ def verified_load(daemon, guest, disks):
         wait_until(made, "fio to make progress on each disk")
 
     for disk in disks:
-        guest.run(f"blkdiscard --force {disk.path}")
+        guest.run(f"blkdiscard --force {disk.path}", DEADLINE)
     paths = [disk.path for disk in disks]
     fio = Fio(guest, *paths, size_mib=LOAD_MIB, verify_backlog=BACKLOG)
     try:
@@ -102,7 +102,7 @@ def verified_load(daemon, guest, disks):
         yield progress
     finally:
         # This waits for every request, so one that was lost runs into the deadline.
-        fio.stop()
+        fio.stop(DEADLINE)
 
 
 def test_disks_grow_under_load(daemon, guest, disks):
