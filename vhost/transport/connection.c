@@ -23,6 +23,8 @@
 
 #define INFLIGHT_BYTES_MIN 64
 #define INFLIGHT_BYTES_MAX (32 * MIB)
+/* QEMU asks for its queue-size, but lets the guest make a ring of up to this many entries. */
+#define INFLIGHT_ENTRIES_MIN 1024
 #define INFLIGHT_PAYLOAD_BYTES 24
 /* A front end that never reads its channel must not fill it, and so block the event thread. */
 #define UNANSWERED_NOTICES_MAX 64
@@ -120,6 +122,7 @@ static void disarm(struct connection *connection, struct vhost_message *message)
         }
         break;
     case MSG_GET_INFLIGHT_FD:
+        message->inflight.queue_size = MAX(message->inflight.queue_size, INFLIGHT_ENTRIES_MIN);
         message->size = INFLIGHT_PAYLOAD_BYTES;
         break;
     case MSG_SET_INFLIGHT_FD:
