@@ -20,9 +20,14 @@ __thread struct reactor *reactor_self;
 
 static uint64_t poll_before_sleep_ticks;
 
+uint64_t reactor_read_clock(const struct reactor *reactor)
+{
+    return unlikely(reactor->fake_clock) ? reactor->fake_clock() : clock_ticks();
+}
+
 uint64_t reactor_update_now(struct reactor *reactor)
 {
-    reactor->now = unlikely(reactor->fake_clock) ? reactor->fake_clock() : clock_ticks();
+    reactor->now = reactor_read_clock(reactor);
     return reactor->now;
 }
 
@@ -45,6 +50,8 @@ static ALWAYS_INLINE unsigned run_turn(struct reactor *reactor)
 
     if (unlikely(!mailbox_is_empty(&reactor->mailbox)))
         work += run_messages(reactor);
+    if (reactor->timers.earliest <= reactor->now)
+        timer_heap_fire(&reactor->timers, reactor->now);
 #pragma GCC unroll 4
     for (int phase = 0; phase < POLL_PHASES; phase++)
         for (struct poller *poller = reactor->pollers[phase]; poller; poller = poller->next)
@@ -73,7 +80,8 @@ static void wait_for_wake(struct reactor *reactor, uint64_t ticks)
 /* Returns whether it slept. */
 static bool try_to_sleep(struct reactor *reactor)
 {
-    uint64_t ticks = SLEEP_FOREVER;
+    uint64_t due = reactor->timers.earliest;
+    uint64_t ticks = due == UINT64_MAX ? SLEEP_FOREVER : due - MIN(due, reactor->now);
 
     for (int phase = 0; phase < POLL_PHASES; phase++)
         for (struct poller *poller = reactor->pollers[phase]; poller; poller = poller->next) {
@@ -132,6 +140,7 @@ struct reactor_times reactor_times(const struct reactor *reactor)
 
 static void reactor_free(struct reactor *reactor)
 {
+    timer_heap_free(&reactor->timers);
     close_fd(&reactor->epoll_fd);
     close_fd(&reactor->wake_fd);
     free(reactor);
@@ -144,6 +153,7 @@ static struct reactor *reactor_new(int cpu)
     reactor->index = reactor_count;
     reactor->cpu = cpu;
     reactor->start_ticks = clock_ticks();
+    timer_heap_init(&reactor->timers);
     reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (reactor_watch(reactor, reactor->wake_fd) < 0) {

@@ -2,8 +2,9 @@
  * Reactors: one pinned, polling thread for each core. All I/O runs on them. Code on a reactor
  * never waits, locks or allocates; other threads reach its data by sending it a message.
  *
- * A turn runs the messages, then the pollers phase by phase. After a spell with no work the
- * reactor asks its pollers whether it may sleep, and waits for a message or a watched descriptor.
+ * A turn runs the messages and the timers, then the pollers phase by phase. After a spell with no
+ * work the reactor asks its pollers whether it may sleep, and waits for a message or a watched
+ * descriptor.
  */
 #pragma once
 
@@ -13,6 +14,7 @@
 #include "base/error.h"
 #include "base/event.h"
 #include "base/mailbox.h"
+#include "base/timer.h"
 
 #define REACTORS_MAX 64
 #define SLEEP_FOREVER UINT64_MAX
@@ -53,6 +55,7 @@ struct reactor {
     /* Written by the reactor alone. */
     uint64_t now CACHE_ALIGNED; /* ticks, as of the turn's start or of reactor_update_now() */
     struct poller *pollers[POLL_PHASES];
+    struct timer_heap timers;
     bool stopping;
     uint64_t start_ticks, busy_ticks;
 
@@ -97,6 +100,7 @@ struct reactor_times {
 
 /* Any thread. */
 struct reactor_times reactor_times(const struct reactor *reactor);
+uint64_t reactor_read_clock(const struct reactor *reactor);
 
 /* On the reactor. */
 unsigned reactor_turn(struct reactor *reactor);

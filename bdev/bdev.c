@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "bdev/qos.h"
 #include "bdev/splitter.h"
 
 #define BLOCK_SIZE_MIN 512
@@ -27,6 +28,7 @@ void bdevs_stop(void)
 {
     while (!TAILQ_EMPTY(&bdevs))
         bdev_remove(TAILQ_LAST(&bdevs, bdev_list));
+    qos_groups_clear();
     splitter_stop();
     bdev_io_stop();
 }
@@ -162,6 +164,7 @@ void bdev_remove(struct bdev *bdev)
     }
     TAILQ_REMOVE(&bdevs, bdev, link);
     bdev_count--;
+    bdev_qos_detach(bdev);
     splitter_detach(bdev);
     pages_free(bdev->stats, reactor_count * sizeof(*bdev->stats));
     bdev->ops->destroy(bdev);

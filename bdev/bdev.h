@@ -77,6 +77,7 @@ struct bdev {
 
     /* Set by bdev_register(). */
     bool has_limits;
+    struct bdev_qos *qos;          /* NULL until it is first given a rate limit */
     struct bdev_stats *stats;      /* one for each reactor */
     struct splitter_share *shares; /* likewise, with has_limits */
     char name[NAME_BYTES];

@@ -2,6 +2,7 @@
 #include "bdev/io.h"
 
 #include "bdev/bdev.h"
+#include "bdev/qos/gate.h"
 #include "bdev/splitter.h"
 
 _Static_assert(BDEV_IO_FRAMES >= 2 * BDEV_HEIGHTS, "each bdev in a stack may use two frames");
@@ -31,8 +32,18 @@ void bdev_complete(struct bdev_io *io, int status)
     ended.end = &io->next;
 }
 
+void bdev_io_admitted(struct bdev *bdev, struct bdev_io *io)
+{
+    if (bdev->has_limits && unlikely(!splitter_fits(bdev, io)))
+        splitter_submit(bdev, io);
+    else
+        bdev->ops->submit(bdev, io);
+}
+
 static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io)
 {
+    struct bdev_qos *qos = load_acquire(&bdev->qos);
+
     bdev_on_return(io, NULL, &bdev->stats[reactor_self->index]);
 
     if (unlikely(!range_fits(io->offset, io->length, bdev_size(bdev)) ||
@@ -42,10 +53,10 @@ static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io)
         bdev_complete(io, io->op == BDEV_FLUSH ? 0 : -EROFS);
     else if (unlikely(io->length == 0) && io->op != BDEV_FLUSH)
         bdev_complete(io, 0);
-    else if (bdev->has_limits && unlikely(!splitter_fits(bdev, io)))
-        splitter_submit(bdev, io);
+    else if (qos)
+        gate_submit(&qos->gates[reactor_self->index], io);
     else
-        bdev->ops->submit(bdev, io);
+        bdev_io_admitted(bdev, io);
 }
 
 void bdev_submit(struct bdev *bdev, struct bdev_io *io)

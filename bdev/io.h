@@ -119,6 +119,7 @@ const char *bdev_op_name(enum bdev_op op);
 int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t offset,
                  uint64_t length, void *buffer);
 
-/* For bdev.c. */
+/* For bdev/. The rest of a submission, once the rate limits let it pass. */
+void bdev_io_admitted(struct bdev *bdev, struct bdev_io *io);
 void bdev_io_start(void);
 void bdev_io_stop(void);

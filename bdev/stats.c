@@ -17,6 +17,8 @@ static void add_part(struct bdev_stats *sum, const struct bdev_stats *part)
         sum->op[op].latency_ticks += load_relaxed(&part->op[op].latency_ticks);
         sum->op[op].errors += load_relaxed(&part->op[op].errors);
     }
+    sum->throttled_ops += load_relaxed(&part->throttled_ops);
+    sum->throttled_ticks += load_relaxed(&part->throttled_ticks);
     histogram_merge(&sum->latency_ticks, &part->latency_ticks);
 }
 
@@ -33,6 +35,8 @@ static void add_and_reset(void *argument)
         if (collection->reset & BDEV_STATS_ERRORS)
             part->op[op].errors = 0;
     }
+    if (collection->reset & BDEV_STATS_COUNTERS)
+        part->throttled_ops = part->throttled_ticks = 0;
     if (collection->reset & BDEV_STATS_HISTOGRAM)
         memset(&part->latency_ticks, 0, sizeof(part->latency_ticks));
 }

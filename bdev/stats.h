@@ -11,6 +11,7 @@ struct bdev_counters {
 
 struct bdev_stats {
     struct bdev_counters op[BDEV_OPS];
+    uint64_t throttled_ops, throttled_ticks; /* that waited for a rate limit; their waits, summed */
     struct histogram latency_ticks;
 } CACHE_ALIGNED;
 

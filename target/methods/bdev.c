@@ -74,6 +74,7 @@ void save_bdevs(json_t *calls)
         if (kind_of(bdev)->save)
             kind_of(bdev)->save(bdev, calls);
     save_pending_splits(calls);
+    save_limits(calls);
 }
 
 static json_t *describe(const struct bdev *bdev)
@@ -88,16 +89,14 @@ static json_t *describe(const struct bdev *bdev)
     TAILQ_FOREACH (user, &bdev->users, link)
         json_array_append_new(users, json_string(user->name));
 
-    json_t *limits = json_pack("{si si si si}", "rw_ios_per_sec", 0, "rw_mbytes_per_sec", 0,
-                               "r_mbytes_per_sec", 0, "w_mbytes_per_sec", 0);
     json_t *types = json_pack("{sb sb sb sb sb}", "read", 1, "write", writable, "unmap", writable,
                               "flush", 1, "write_zeroes", writable);
     return json_pack("{ss s[o] ss si si sI so so sb so sb so so}", "name", bdev->name, "aliases",
                      uuid_to_json(bdev->uuid), "product_name", bdev->ops->product, "block_size",
                      bdev->block_size, "physical_block_size", bdev->physical_block_size,
                      "num_blocks", (json_int_t)(bdev->size / bdev->block_size), "uuid",
-                     uuid_to_json(bdev->uuid), "assigned_rate_limits", limits, "claimed",
-                     !TAILQ_EMPTY(&bdev->users), "claimed_by", users, "zoned", 0,
+                     uuid_to_json(bdev->uuid), "assigned_rate_limits", describe_limits(bdev),
+                     "claimed", !TAILQ_EMPTY(&bdev->users), "claimed_by", users, "zoned", 0,
                      "supported_io_types", types, "driver_specific", specific);
 }
 

@@ -38,6 +38,8 @@ static json_t *counters_of(struct bdev *bdev, unsigned reset)
         if (counters->errors)
             json_object_set_new(errors, bdev_op_name(fields[i].op), json_count(counters->errors));
     }
+    json_object_set_new(entry, "num_throttled_ops", json_count(stats.throttled_ops));
+    json_object_set_new(entry, "throttled_ticks", json_count(stats.throttled_ticks));
     json_object_set_new(entry, "io_error", errors);
     return entry;
 }

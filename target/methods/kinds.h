@@ -33,6 +33,7 @@ void controller_kind_register(struct controller_kind *kind);
 /* A subsystem's part of the configuration. */
 void save_bdevs(json_t *calls);
 void save_pending_splits(json_t *calls);
+void save_limits(json_t *calls);
 void save_controllers(const char *subsystem, json_t *calls);
 
 /* Takes over `params`. */
@@ -52,5 +53,6 @@ void apply_pending_split(struct bdev *bdev);
 /* NULL `text` gives the null UUID, which means "none" to bdev_register(). */
 bool parse_uuid(const char *text, uuid_t uuid, struct error *error);
 json_t *uuid_to_json(const uuid_t uuid);
+json_t *describe_limits(const struct bdev *bdev);
 /* The parameters that every kind of controller is created with. */
 json_t *controller_params(const struct vhost_controller *controller);

@@ -1,0 +1,79 @@
+#include "base/timer.h"
+
+#include "base/reactor.h"
+
+struct timer_entry {
+    uint64_t due;
+    struct timer *timer;
+};
+
+#define HEAP_BYTES ((TIMERS_MAX + 1) * sizeof(struct timer_entry))
+
+void timer_heap_init(struct timer_heap *heap)
+{
+    *heap = (struct timer_heap){.earliest = UINT64_MAX, .entries = pages_alloc(HEAP_BYTES)};
+    ASSERT(heap->entries);
+}
+
+void timer_heap_free(struct timer_heap *heap)
+{
+    pages_free(heap->entries, HEAP_BYTES);
+}
+
+static void put(struct timer_heap *heap, unsigned place, struct timer_entry entry)
+{
+    heap->entries[place] = entry;
+    entry.timer->place = place;
+}
+
+/* Puts `entry` where it belongs, starting from a vacant place. */
+static void settle(struct timer_heap *heap, unsigned place, struct timer_entry entry)
+{
+    const struct timer_entry *entries = heap->entries;
+
+    for (; place > 1 && entries[place / 2].due > entry.due; place /= 2)
+        put(heap, place, entries[place / 2]);
+    for (unsigned child; (child = 2 * place) <= heap->count; place = child) {
+        child += child < heap->count && entries[child + 1].due < entries[child].due;
+        if (entries[child].due >= entry.due)
+            break;
+        put(heap, place, entries[child]);
+    }
+    put(heap, place, entry);
+    heap->earliest = entries[1].due;
+}
+
+void timer_set(struct timer *timer, uint64_t due)
+{
+    struct timer_heap *heap = &reactor_self->timers;
+
+    ASSERT(timer->place || heap->count < TIMERS_MAX);
+    settle(heap, timer->place ?: ++heap->count, (struct timer_entry){due, timer});
+}
+
+void timer_cancel(struct timer *timer)
+{
+    struct timer_heap *heap = &reactor_self->timers;
+    unsigned place = timer->place;
+
+    if (!place)
+        return;
+    timer->place = 0;
+
+    struct timer_entry last = heap->entries[heap->count--];
+    if (last.timer != timer)
+        settle(heap, place, last);
+    else if (heap->count == 0)
+        heap->earliest = UINT64_MAX;
+}
+
+void timer_heap_fire(struct timer_heap *heap, uint64_t now)
+{
+    /* The count bounds the turn, should a timer set itself for a time that has passed. */
+    for (unsigned left = heap->count; left && heap->earliest <= now; left--) {
+        struct timer *timer = heap->entries[1].timer;
+
+        timer_cancel(timer);
+        timer->fire(timer);
+    }
+}

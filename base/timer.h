@@ -1,0 +1,32 @@
+/* One-shot timers, which run at the start of a reactor's turn. A timer belongs to one reactor. */
+#pragma once
+
+#include "base/util.h"
+
+#define TIMERS_MAX 32768 /* on one reactor; each user asserts its share */
+
+/* Starts as all zeros, but for `fire`. */
+struct timer {
+    void (*fire)(struct timer *timer);
+    unsigned place; /* in the heap, from 1; 0 when it is not set */
+};
+
+/* On the reactor. `due` is in ticks. Setting a timer that is set moves it. */
+void timer_set(struct timer *timer, uint64_t due);
+void timer_cancel(struct timer *timer);
+
+static inline bool timer_is_set(const struct timer *timer)
+{
+    return timer->place;
+}
+
+/* For the reactor itself. */
+struct timer_heap {
+    uint64_t earliest; /* UINT64_MAX when it is empty */
+    unsigned count;
+    struct timer_entry *entries;
+};
+
+void timer_heap_init(struct timer_heap *heap);
+void timer_heap_free(struct timer_heap *heap);
+void timer_heap_fire(struct timer_heap *heap, uint64_t now);

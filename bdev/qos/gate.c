@@ -1,0 +1,221 @@
+/*
+ * A request is charged once, whole, before it is split. It passes as soon as it has any credit,
+ * so that one larger than a second's budget passes too. The debt is then paid off a quantum at a
+ * time, in turns with the bucket's other users, which shares bytes fairly whatever their sizes.
+ *
+ * Requests pass in the order of their arrival, except that a limit on one direction does not hold
+ * up the other.
+ */
+#include "bdev/qos/gate.h"
+
+/* A discard moves no data. Charged in full, making a file system could take hours. */
+#define DISCARD_CHARGE_MAX MIB
+
+_Static_assert(BDEVS_MAX <= TIMERS_MAX / 2, "each gate has a timer");
+
+/* In a waiting request's scratch. */
+struct wait {
+    uint64_t arrival, since;
+};
+
+static __thread LIST_HEAD(, gate) gates_with_waiting;
+
+static unsigned direction_of(const struct bdev_io *io)
+{
+    return io->op == BDEV_READ ? READING : WRITING;
+}
+
+static bool has_credit(const struct gate *gate, unsigned direction)
+{
+    for (const struct meter *meter = gate->meters; meter < gate->meters + gate->meter_count;
+         meter++)
+        if (meter->credit <= 0 && (meter->directions & BIT(direction)))
+            return false;
+    return true;
+}
+
+/* Returns whether it has left a debt. */
+static bool charge(struct gate *gate, const struct bdev_io *io)
+{
+    uint64_t bytes = io->op == BDEV_DISCARD ? MIN(io->length, DISCARD_CHARGE_MAX) : io->length;
+    bool in_debt = false;
+
+    for (struct meter *meter = gate->meters; meter < gate->meters + gate->meter_count; meter++)
+        if (meter->directions & BIT(direction_of(io))) {
+            meter->credit -= meter->counts_bytes ? bytes : 1;
+            in_debt |= meter->credit < 0;
+        }
+    return in_debt;
+}
+
+static unsigned waiting_directions(const struct gate *gate)
+{
+    return (gate->waiting[READING].first ? BIT(READING) : 0) |
+           (gate->waiting[WRITING].first ? BIT(WRITING) : 0);
+}
+
+/* Gets credit for each meter that needs some. Returns when to try again, or UINT64_MAX. */
+static uint64_t refill(struct gate *gate, uint64_t now)
+{
+    unsigned demand = waiting_directions(gate);
+    uint64_t next = UINT64_MAX;
+
+    for (struct meter *meter = gate->meters; meter < gate->meters + gate->meter_count; meter++)
+        while (meter->credit < 0 || (meter->credit == 0 && (meter->directions & demand))) {
+            if (!meter->pending.tokens)
+                meter->pending = bucket_reserve(meter->bucket, -meter->credit, now);
+            if (meter->pending.due > now) {
+                next = MIN(next, meter->pending.due);
+                break;
+            }
+            meter->credit += meter->pending.tokens;
+            meter->pending.tokens = 0;
+        }
+    return next;
+}
+
+static struct bdev_io *take_oldest_with_credit(struct gate *gate)
+{
+    struct bdev_io_list *best = NULL;
+
+    for (unsigned direction = 0; direction < DIRECTIONS; direction++) {
+        struct bdev_io_list *list = &gate->waiting[direction];
+
+        if (list->first && has_credit(gate, direction) &&
+            (!best || bdev_io_scratch(list->first, struct wait)->arrival <
+                          bdev_io_scratch(best->first, struct wait)->arrival))
+            best = list;
+    }
+    return best ? bdev_io_list_pop(best) : NULL;
+}
+
+static void release(struct gate *gate, struct bdev_io *io)
+{
+    struct bdev_stats *stats = &gate->bdev->stats[reactor_self->index];
+    uint64_t waited = reactor_self->now - bdev_io_scratch(io, struct wait)->since;
+
+    if (waited) {
+        counter_add(&stats->throttled_ops, 1);
+        counter_add(&stats->throttled_ticks, waited);
+    }
+    charge(gate, io);
+    bdev_io_admitted(gate->bdev, io);
+}
+
+/* Lets pass what can, and sets the timer for the rest. */
+static void advance(struct gate *gate)
+{
+    uint64_t next;
+
+    for (struct bdev_io *io;; release(gate, io)) {
+        next = refill(gate, reactor_self->now);
+        if (!(io = take_oldest_with_credit(gate)))
+            break;
+    }
+    if (next == UINT64_MAX)
+        timer_cancel(&gate->timer);
+    else
+        timer_set(&gate->timer, next);
+
+    bool has_waiting = waiting_directions(gate);
+    if (has_waiting && !gate->listed)
+        LIST_INSERT_HEAD(&gates_with_waiting, gate, link);
+    else if (!has_waiting && gate->listed)
+        LIST_REMOVE(gate, link);
+    gate->listed = has_waiting;
+}
+
+static void on_timer(struct timer *timer)
+{
+    advance(container_of(timer, struct gate, timer));
+}
+
+static bool is_hurried(const struct bdev_io *io)
+{
+    return io->hurry && *io->hurry;
+}
+
+void gate_submit(struct gate *gate, struct bdev_io *io)
+{
+    unsigned direction = direction_of(io);
+
+    /* A flush concerns only writes that have completed, and so have been paid for. */
+    if (unlikely(io->op == BDEV_FLUSH || (io->flags & BDEV_INTERNAL))) {
+        bdev_io_admitted(gate->bdev, io);
+    } else if (likely(!gate->waiting[direction].first && has_credit(gate, direction)) ||
+               is_hurried(io)) {
+        if (charge(gate, io))
+            advance(gate);
+        bdev_io_admitted(gate->bdev, io);
+    } else {
+        bool first = !gate->waiting[direction].first;
+
+        *bdev_io_scratch(io, struct wait) = (struct wait){gate->arrivals++, reactor_self->now};
+        bdev_io_list_push(&gate->waiting[direction], io);
+        if (first)
+            advance(gate);
+    }
+}
+
+static void release_hurried(struct gate *gate)
+{
+    for (unsigned direction = 0; direction < DIRECTIONS; direction++) {
+        struct bdev_io_list all = gate->waiting[direction];
+
+        gate->waiting[direction] = (struct bdev_io_list){0};
+        for (struct bdev_io *io; (io = bdev_io_list_pop(&all));)
+            if (is_hurried(io))
+                release(gate, io);
+            else
+                bdev_io_list_push(&gate->waiting[direction], io);
+    }
+}
+
+void bdev_qos_hurry(void)
+{
+    LIST_HEAD(, gate) pending = {0};
+    struct gate *gate;
+
+    /* Releasing can list and unlist the gates of lower bdevs, so work from a list of our own. */
+    while ((gate = LIST_FIRST(&gates_with_waiting))) {
+        LIST_REMOVE(gate, link);
+        LIST_INSERT_HEAD(&pending, gate, link);
+    }
+    while ((gate = LIST_FIRST(&pending))) {
+        LIST_REMOVE(gate, link);
+        gate->listed = false;
+        release_hurried(gate);
+        advance(gate);
+    }
+}
+
+static void add_meters(struct gate *gate, const struct qos_budget *budget, const struct gate *old)
+{
+    static const uint8_t directions[] = {BIT(READING) | BIT(WRITING), BIT(READING), BIT(WRITING)};
+
+    for (int limit = 0; limit < QOS_LIMITS; limit++) {
+        if (!budget->buckets[limit])
+            continue;
+
+        struct meter *meter = &gate->meters[gate->meter_count++];
+        *meter = (struct meter){.bucket = budget->buckets[limit],
+                                .directions = directions[limit % QOS_BYTES],
+                                .counts_bytes = limit >= QOS_BYTES};
+        for (unsigned i = 0; i < old->meter_count; i++)
+            if (old->meters[i].bucket == meter->bucket)
+                *meter = old->meters[i];
+    }
+}
+
+void gate_rewire(void *argument)
+{
+    struct bdev *bdev = argument;
+    struct gate *gate = &bdev->qos->gates[reactor_self->index], old = *gate;
+
+    gate->timer.fire = on_timer;
+    gate->meter_count = 0;
+    add_meters(gate, &bdev->qos->budget, &old);
+    if (bdev->qos->group)
+        add_meters(gate, &bdev->qos->group->budget, &old);
+    advance(gate);
+}

@@ -1,0 +1,44 @@
+/* Where one bdev's requests on one reactor are charged, and wait. For bdev/ only. */
+#pragma once
+
+#include "bdev/qos.h"
+#include "bdev/qos/bucket.h"
+
+/* A reactor's account with one bucket. */
+struct meter {
+    struct bucket *bucket;
+    int64_t credit; /* a request passes while it is positive, and may leave it in debt */
+    struct reservation pending; /* 0 tokens when there is none */
+    uint8_t directions;         /* a bit for each that it charges */
+    bool counts_bytes;
+};
+
+enum {
+    READING,
+    WRITING,
+    DIRECTIONS
+};
+
+struct gate {
+    unsigned meter_count;
+    struct bdev_io_list waiting[DIRECTIONS];
+    struct meter meters[2 * QOS_LIMITS];
+    uint64_t arrivals;
+    struct bdev *bdev;
+    struct timer timer;
+    bool listed;
+    LIST_ENTRY(gate) link; /* among those that have waiting requests */
+} CACHE_ALIGNED;
+
+struct bdev_qos {
+    struct qos_budget budget;
+    struct qos_group *group;
+    struct gate gates[]; /* one for each reactor */
+};
+
+/* On the gate's reactor. */
+
+/* Passes the request to bdev_io_admitted(), now or later. */
+void gate_submit(struct gate *gate, struct bdev_io *io);
+/* Takes on the buckets that the bdev and its group now have. The argument is the bdev. */
+void gate_rewire(void *bdev);

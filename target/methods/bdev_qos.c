@@ -1,0 +1,185 @@
+/* Methods for rate limits. */
+#include <string.h>
+
+#include "bdev/qos.h"
+#include "target/methods/kinds.h"
+
+#define SETTING(member) offsetof(struct qos_settings, member)
+
+static const struct field {
+    const char *name;
+    size_t offset;
+    uint64_t unit;
+    bool always_shown; /* SPDK's four */
+} fields[] = {
+    {"rw_ios_per_sec", SETTING(per_second[QOS_IOPS]), 1, true},
+    {"rw_mbytes_per_sec", SETTING(per_second[QOS_BYTES]), MIB, true},
+    {"r_mbytes_per_sec", SETTING(per_second[QOS_READ_BYTES]), MIB, true},
+    {"w_mbytes_per_sec", SETTING(per_second[QOS_WRITE_BYTES]), MIB, true},
+    {"r_ios_per_sec", SETTING(per_second[QOS_READ_IOPS]), 1},
+    {"w_ios_per_sec", SETTING(per_second[QOS_WRITE_IOPS]), 1},
+    {"burst_ios", SETTING(burst_ops), 1},
+    {"burst_mbytes", SETTING(burst_bytes), MIB},
+};
+
+static uint64_t *value_of(struct qos_settings *settings, const struct field *field)
+{
+    return (uint64_t *)((char *)settings + field->offset);
+}
+
+/* Checks the parameters' names. The values of the settings are for update(). */
+static bool parse(json_t *params, const char **name, const char **group, struct error *error)
+{
+    struct rpc_param table[ARRAY_SIZE(fields) + 3] = {REQUIRED("name", name)};
+    json_t *unused;
+
+    for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
+        table[i + 1] = OPTIONAL(fields[i].name, &unused);
+    if (group)
+        table[ARRAY_SIZE(fields) + 1] = OPTIONAL("group", group);
+    return rpc_parse_table(params, table, error);
+}
+
+/* A setting that is not given stays. Returns how many were given. */
+static int update(struct qos_settings *settings, json_t *params, struct error *error)
+{
+    int given = 0;
+
+    for (const struct field *field = fields; field < fields + ARRAY_SIZE(fields); field++) {
+        json_t *value = json_object_get(params, field->name);
+        json_int_t number = json_integer_value(value);
+        json_int_t max = field->unit == 1 ? QOS_IOPS_MAX : QOS_BYTES_MAX / MIB;
+
+        if (!value || json_is_null(value))
+            continue;
+        if (!json_is_integer(value) || number < 0 || number > max)
+            return fail(error, -EINVAL, "'%s' must be an integer from 1 to %lld, or 0 for none",
+                        field->name, max);
+        *value_of(settings, field) = number * field->unit;
+        given++;
+    }
+    return given;
+}
+
+static json_t *to_json(struct qos_settings settings, bool with_zeros)
+{
+    json_t *object = json_object();
+
+    for (const struct field *field = fields; field < fields + ARRAY_SIZE(fields); field++)
+        if (*value_of(&settings, field) || (with_zeros && field->always_shown))
+            json_object_set_new(object, field->name,
+                                json_integer(*value_of(&settings, field) / field->unit));
+    return object;
+}
+
+static json_t *bdev_to_json(const struct bdev *bdev, bool with_zeros)
+{
+    json_t *object = to_json(bdev_qos_settings(bdev), with_zeros);
+
+    if (bdev_qos_group(bdev))
+        json_object_set_new(object, "group", json_string(bdev_qos_group(bdev)->name));
+    return object;
+}
+
+json_t *describe_limits(const struct bdev *bdev)
+{
+    return bdev_to_json(bdev, true);
+}
+
+void save_limits(json_t *calls)
+{
+    struct qos_group *group;
+    struct bdev *bdev;
+
+    TAILQ_FOREACH (group, &qos_groups, link) {
+        json_t *params = to_json(group->budget.settings, false);
+
+        json_object_set_new(params, "name", json_string(group->name));
+        save_call(calls, "bdev_set_qos_group", params);
+    }
+    bdev_foreach (bdev) {
+        json_t *params = bdev_to_json(bdev, false);
+
+        if (json_object_size(params) == 0) {
+            json_decref(params);
+            continue;
+        }
+        json_object_set_new(params, "name", json_string(bdev->name));
+        save_call(calls, "bdev_set_qos_limit", params);
+    }
+}
+
+RPC_METHOD(bdev_set_qos_limit)
+{
+    const char *name, *group_name = NULL;
+    struct bdev *bdev;
+
+    if (!parse(params, &name, &group_name, error) || !(bdev = bdev_find(name, error)))
+        return NULL;
+
+    struct qos_settings settings = bdev_qos_settings(bdev);
+    struct qos_group *group = group_name ? NULL : bdev_qos_group(bdev);
+    int given = update(&settings, params, error);
+    if (given < 0 || (group_name && *group_name && !(group = qos_group_find(group_name, error))))
+        return NULL;
+    if (!given && !group_name)
+        return rpc_true_unless(fail(error, -EINVAL, "give a limit, such as rw_ios_per_sec"));
+    bdev_qos_set(bdev, &settings, group);
+    return json_true();
+}
+
+RPC_METHOD(bdev_set_qos_group)
+{
+    const char *name;
+
+    if (!parse(params, &name, NULL, error))
+        return NULL;
+
+    struct qos_group *group = qos_group_find(name, NULL);
+    struct qos_settings settings = group ? group->budget.settings : (struct qos_settings){0};
+    if (update(&settings, params, error) < 0 ||
+        (!group && !(group = qos_group_create(name, error))))
+        return NULL;
+    qos_group_set(group, &settings);
+    return json_true();
+}
+
+RPC_METHOD(bdev_delete_qos_group)
+{
+    struct qos_group *group;
+    const char *name;
+
+    if (!rpc_parse(params, error, REQUIRED("name", &name)) ||
+        !(group = qos_group_find(name, error)))
+        return NULL;
+    return rpc_true_unless(qos_group_delete(group, error));
+}
+
+static json_t *describe_group(const struct qos_group *group)
+{
+    json_t *members = json_array();
+    struct bdev *bdev;
+
+    bdev_foreach (bdev)
+        if (bdev_qos_group(bdev) == group)
+            json_array_append_new(members, json_string(bdev->name));
+    return json_pack("{ss so so}", "name", group->name, "assigned_rate_limits",
+                     to_json(group->budget.settings, true), "bdevs", members);
+}
+
+RPC_METHOD(bdev_get_qos_groups)
+{
+    struct qos_group *group;
+    const char *name = NULL;
+
+    if (!rpc_parse(params, error, OPTIONAL("name", &name)))
+        return NULL;
+    if (name)
+        return (group = qos_group_find(name, error)) ? json_pack("[o]", describe_group(group))
+                                                     : NULL;
+
+    json_t *list = json_array();
+    TAILQ_FOREACH (group, &qos_groups, link)
+        json_array_append_new(list, describe_group(group));
+    return list;
+}
