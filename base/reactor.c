@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/numa.h"
 
 /* Long enough to span a guest's think time and a drive's latency, so that load never sleeps. */
 #define POLL_BEFORE_SLEEP_NS (1 * NS_PER_MS)
@@ -152,6 +153,7 @@ static struct reactor *reactor_new(int cpu)
 
     reactor->index = reactor_count;
     reactor->cpu = cpu;
+    reactor->numa_nodes = numa_nodes_of_cpu(cpu);
     reactor->start_ticks = clock_ticks();
     timer_heap_init(&reactor->timers);
     reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);

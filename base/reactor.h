@@ -47,6 +47,7 @@ struct reactor {
     /* Fixed. */
     unsigned index; /* below reactor_count */
     int cpu;
+    uint64_t numa_nodes; /* as in base/numa.h */
     int epoll_fd, wake_fd;
     pthread_t thread;
     int thread_id; /* the kernel's; set as the thread starts */

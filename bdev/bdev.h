@@ -43,6 +43,7 @@ struct bdev_limits {
     uint32_t boundary_bytes;    /* no request crosses a multiple of this */
     uint64_t max_discard_bytes;
     uint64_t max_zeroes_bytes;
+    uint32_t max_pieces;    /* under way at once on a reactor */
     bool zeroes_by_writing; /* turn write-zeroes into writes */
 };
 

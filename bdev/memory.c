@@ -125,7 +125,8 @@ int bdev_malloc_create(const struct bdev_memory_options *options, struct bdev **
     disk->bdev.ops = &bdev_malloc_ops;
     disk->bdev.limits = (struct bdev_limits){.max_transfer_bytes = MALLOC_PIECE_BYTES,
                                              .max_discard_bytes = MALLOC_PIECE_BYTES,
-                                             .max_zeroes_bytes = MALLOC_PIECE_BYTES};
+                                             .max_zeroes_bytes = MALLOC_PIECE_BYTES,
+                                             .max_pieces = 1};
     int rc = set_geometry(&disk->bdev, options, error);
     if (rc == 0)
         rc = take_memory(disk, options->name, error);

@@ -195,7 +195,7 @@ static bool issue_piece(struct splitter_share *share, struct bdev_io *parent)
     struct progress *progress = bdev_io_scratch(parent, struct progress);
     struct bdev *bdev = share->bdev;
 
-    if (share->pieces == SHARE_PIECES)
+    if (share->pieces == bdev->limits.max_pieces)
         return false;
     struct piece *piece = slot_take(&share->pool->pieces, sizeof(*piece), POOL_PIECES);
     if (!piece)
@@ -247,7 +247,8 @@ static bool issue_waiting(struct splitter_share *share)
         if (parent->status || bdev_io_scratch(parent, struct progress)->issued == parent->length)
             drop_hold(bdev_io_list_pop(&share->waiting));
         else if (!issue_piece(share, parent))
-            return share->pieces == SHARE_PIECES || share->bounces == SHARE_BOUNCES;
+            return share->pieces == share->bdev->limits.max_pieces ||
+                   share->bounces == SHARE_BOUNCES;
     }
     return true;
 }
@@ -314,6 +315,7 @@ void splitter_attach(struct bdev *bdev)
     if (!bdev->has_limits)
         return;
     limits->max_transfer_bytes = limits->max_transfer_bytes ?: GIB;
+    limits->max_pieces = MIN(limits->max_pieces ?: SHARE_PIECES, SHARE_PIECES);
     limits->max_segments = limits->max_segments ?: UINT32_MAX;
     limits->address_alignment = limits->address_alignment ?: 1;
     limits->length_alignment = limits->length_alignment ?: 1;

@@ -14,7 +14,7 @@
 #include "target/flags.h"
 #include "target/rpc/server.h"
 #include "target/startup.h"
-#include "vhost/controller.h"
+#include "vhost/balancer.h"
 
 #define EXIT_USAGE 2
 
@@ -85,8 +85,10 @@ static int run(const struct flags *flags, struct error *error)
         return rc;
     bdevs_start();
     if ((rc = vhost_start(flags->socket_dir, flags->socket_group, error)) == 0) {
+        balancer_start();
         rc = serve(flags, error);
         rpc_server_stop_clients();
+        balancer_stop();
         control_lock();
         vhost_stop();
         control_unlock();

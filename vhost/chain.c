@@ -11,6 +11,9 @@
 
 #define DESCRIPTOR_BYTES 16
 #define TABLE_DESCRIPTORS_MAX 8192
+/* A request up to this size is not weighed. A descriptor takes as long as copying some bytes. */
+#define LIGHT_BYTES (9 * KIB)
+#define DESCRIPTOR_COST 128
 /* Past the limit, the start and the end of the writable part are still kept, for the answer. */
 #define RESERVED_SEGMENTS 16
 #define SEGMENTS_MAX (REQUEST_DATA_SEGMENTS_MAX + 2 * RESERVED_SEGMENTS)
@@ -25,6 +28,7 @@ struct walk {
     struct iovec *iov;
     unsigned count, out_count;
     uint64_t out_bytes, in_bytes;
+    unsigned descriptors;
     bool faulty;
 };
 
@@ -59,6 +63,7 @@ static ALWAYS_INLINE const char *add_buffer(struct walk *walk, struct descriptor
             return give_up;
         walk->iov[walk->count++] = (struct iovec){host, buffer.length};
     } else {
+        walk->descriptors++;
         add_pieces(walk, buffer.address, buffer.length, writable);
     }
     if (writable) {
@@ -177,6 +182,8 @@ static __attribute__((noinline)) enum chain_result resolve_fully(struct vhost_re
     struct walk walk = {request->queue->memory, scratch[reactor_self->index]};
     const char *fault = walk_chain(&walk, request, request->queue->ring.packed, false);
 
+    vhost_queue_weigh(request->queue,
+                      walk.out_bytes + walk.in_bytes + (1 + walk.descriptors) * DESCRIPTOR_COST);
     if (fault) {
         vhost_request_abandon(request, fault);
         return CHAIN_ABANDONED;
@@ -199,6 +206,8 @@ enum chain_result chain_resolve(struct vhost_request *request)
                                              : walk_chain(&walk, request, false, true)))
         return resolve_fully(request);
     adopt(request, &walk, request->inline_iov);
+    if (unlikely(walk.out_bytes + walk.in_bytes > LIGHT_BYTES))
+        vhost_queue_weigh(request->queue, walk.out_bytes + walk.in_bytes);
 
     unsigned answer = request->queue->answer_comes_first ? walk.out_count : walk.count;
     prefetch_write(walk.iov[MIN(answer, walk.count - 1)].iov_base);

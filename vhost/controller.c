@@ -9,6 +9,7 @@
 
 #include "base/cpumask.h"
 #include "base/log.h"
+#include "vhost/placement.h"
 #include "vhost/poller.h"
 #include "vhost/session.h"
 #include "vhost/transport.h"
@@ -90,6 +91,11 @@ struct vhost_controller *vhost_controller_find(const char *name, struct error *e
     error_format(error, -ENODEV,
                  "there is no controller '%.140s'; vhost_get_controllers lists them", name);
     return NULL;
+}
+
+uint64_t vhost_controller_reactors(const struct vhost_controller *controller)
+{
+    return placement_near(controller->reactor_mask, load_relaxed(&controller->numa_nodes));
 }
 
 void vhost_controller_cpus(const struct vhost_controller *controller, cpu_set_t *cpus)

@@ -67,6 +67,8 @@ struct vhost_controller *vhost_controller_find(const char *name, struct error *e
 int vhost_controller_delete(struct vhost_controller *controller, struct error *error);
 int vhost_controller_set_coalescing(struct vhost_controller *controller, struct coalescing settings,
                                     struct error *error);
+/* Any thread. Those of its reactors, by index, that are nearest to its drives. */
+uint64_t vhost_controller_reactors(const struct vhost_controller *controller);
 void vhost_controller_cpus(const struct vhost_controller *controller, cpu_set_t *cpus);
 
 /* For devices. Checks the options and fills in the common fields. Nothing needs to be undone. */

@@ -7,13 +7,16 @@
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
+#include "vhost/roster.h"
 
 #define WINDOW_NS (10 * NS_PER_MS)
 #define MAX_DELAY_NS (10 * NS_PER_MS) /* or delay_base_us, if that is more */
 
+_Static_assert(ROSTER_QUEUES_MAX <= TIMERS_MAX / 4, "each queue has a timer");
+
 void interrupt_raise(struct vhost_queue *queue)
 {
-    queue->interrupt.owed = false;
+    timer_cancel(&queue->interrupt.timer);
     queue->interrupt.not_before = reactor_self->now + queue->interrupt.delay;
     if (queue->interrupt.fd >= 0)
         eventfd_write(queue->interrupt.fd, 1);
@@ -38,18 +41,30 @@ static void update_delay(struct vhost_queue *queue, uint32_t base_us, unsigned c
     queue->interrupt.window_requests = 0;
 }
 
-bool interrupt_after_publish(struct vhost_queue *queue, unsigned count, uint64_t now)
+static void on_timer(struct timer *timer)
+{
+    interrupt_raise(container_of(timer, struct vhost_queue, interrupt.timer));
+}
+
+void interrupt_after_publish(struct vhost_queue *queue, unsigned count)
 {
     uint32_t base_us = load_relaxed(&queue->interrupt.settings->delay_base_us);
+    uint64_t now = reactor_self->now;
 
     if (unlikely(base_us))
         update_delay(queue, base_us, count, now);
     if (!ring_call(wants_interrupt, &queue->ring))
-        return false;
+        return;
     if (base_us && now < queue->interrupt.not_before) {
-        queue->interrupt.owed = true;
-        return true;
+        queue->interrupt.timer.fire = on_timer;
+        timer_set(&queue->interrupt.timer, queue->interrupt.not_before);
+    } else {
+        interrupt_raise(queue);
     }
-    interrupt_raise(queue);
-    return false;
+}
+
+void interrupt_settle(struct vhost_queue *queue)
+{
+    if (timer_is_set(&queue->interrupt.timer))
+        interrupt_raise(queue);
 }

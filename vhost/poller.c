@@ -6,24 +6,36 @@
  */
 #include "vhost/poller.h"
 
+#include "bdev/qos.h"
 #include "vhost/chain.h"
 #include "vhost/interrupt.h"
+#include "vhost/roster.h"
 
 /* Small enough that a guest refills one half of its ring while we serve the other. */
 #define QUEUE_BATCH 32
 #define TURN_BATCH 64
 
-struct queue_poller {
-    struct poller harvest, publish;
-    unsigned count, cursor, stopping_count;
-    struct vhost_queue *ended; /* queues with requests to publish */
-    uint64_t interrupts_due;   /* the earliest that is owed; UINT64_MAX when none is */
-    uint64_t faults_seen;
-    struct vhost_queue **queues;
-};
+/* What a queue may cost its neighbours in one turn, in bytes. */
+#define TURN_COST (128 * KIB)
 
-static __thread struct queue_poller self;
-static unsigned reserved[REACTORS_MAX];
+static __thread struct {
+    struct poller harvest, publish;
+    struct roster roster;
+    unsigned cursor, draining_count;
+    struct vhost_queue *ended; /* queues with requests to publish */
+    uint64_t faults_seen;
+} self;
+
+/*
+ * Deficit round robin. A queue of large requests gets smaller batches, which keeps turns short,
+ * and sits out turns until it has paid for them.
+ */
+void vhost_queue_weigh(struct vhost_queue *queue, uint64_t cost)
+{
+    cost = MIN(cost, REQUEST_DATA_BYTES_MAX);
+    queue->debt = MIN(queue->debt + cost, GIB);
+    queue->batch_limit = MIN(queue->batch_limit, howmany(2 * TURN_COST, cost));
+}
 
 static ALWAYS_INLINE void release(struct vhost_queue *queue, struct vhost_request *request)
 {
@@ -102,9 +114,16 @@ static ALWAYS_INLINE unsigned take_new(struct vhost_queue *queue, struct vhost_r
 {
     struct ring *ring = &queue->ring;
 
-    if (!ring_call(has_work, ring))
+    if (!ring_call(has_work, ring) || unlikely(!max))
         return 0;
-    max = MIN(max, queue->free_count);
+    queue->was_used = true;
+    if (unlikely(queue->debt)) {
+        queue->debt -= MIN(queue->debt, TURN_COST);
+        if (queue->debt)
+            return 0;
+    }
+    max = MIN(MIN(max, queue->batch_limit), queue->free_count);
+    queue->batch_limit = QUEUE_BATCH;
     for (unsigned i = 0; i < max; i++)
         batch[i] = queue->free[queue->free_count - 1 - i];
 
@@ -113,11 +132,6 @@ static ALWAYS_INLINE unsigned take_new(struct vhost_queue *queue, struct vhost_r
     if (unlikely(ring->fault))
         vhost_queue_break(queue, ring->fault);
     return count;
-}
-
-static unsigned wanted(struct vhost_queue *queue)
-{
-    return queue->setup.handler->wanted ? queue->setup.handler->wanted(queue) : QUEUE_BATCH;
 }
 
 /* Stands in for take_new() while a queue is not simply running. */
@@ -131,21 +145,21 @@ static COLD unsigned attend(struct vhost_queue *queue, struct vhost_request **ba
         return 0;
     if (queue->ring.recovered_count)
         return take_recovered(queue, batch, max);
-    if (queue->stopping)
+    if (queue->draining)
         return 0;
     queue->needs_attention = queue->setup.handler->wanted;
-    return take_new(queue, batch, MIN(max, wanted(queue)));
+    return take_new(queue, batch, MIN(max, vhost_queue_wanted(queue)));
 }
 
-/* Goes once round the queues at most, starting after the last one that had its turn. */
+/* Goes once round the busy queues at most, starting after the last one that had its turn. */
 static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
 {
-    unsigned count = 0, cursor = self.cursor;
+    unsigned count = 0, cursor = self.cursor, busy_count = self.roster.busy_count;
 
-    for (unsigned left = self.count; left && count <= TURN_BATCH - QUEUE_BATCH; left--) {
-        cursor = cursor + 1 < self.count ? cursor + 1 : 0;
+    for (unsigned left = busy_count; left && count <= TURN_BATCH - QUEUE_BATCH; left--) {
+        cursor = cursor + 1 < busy_count ? cursor + 1 : 0;
 
-        struct vhost_queue *queue = self.queues[cursor];
+        struct vhost_queue *queue = self.roster.queues[cursor];
         if (unlikely(queue->needs_attention))
             count += attend(queue, batch + count, QUEUE_BATCH);
         else
@@ -155,13 +169,17 @@ static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
     return count;
 }
 
+static void break_if_memory_is_lost(struct vhost_queue *queue)
+{
+    if (guest_memory_is_lost(queue->memory) || mapping_is_lost(queue->setup.record_mapping))
+        vhost_queue_break(queue, "its shared memory has shrunk or run out of pages");
+}
+
 static COLD void break_queues_with_lost_memory(void)
 {
     self.faults_seen = load_acquire(&mapping_faults);
-    for (unsigned i = 0; i < self.count; i++)
-        if (guest_memory_is_lost(self.queues[i]->memory) ||
-            mapping_is_lost(self.queues[i]->setup.record_mapping))
-            vhost_queue_break(self.queues[i], "its shared memory has shrunk or run out of pages");
+    for (unsigned i = 0; i < self.roster.count; i++)
+        break_if_memory_is_lost(self.roster.queues[i]);
 }
 
 static unsigned harvest(struct poller *poller)
@@ -171,6 +189,8 @@ static unsigned harvest(struct poller *poller)
 
     if (unlikely(load_relaxed(&mapping_faults) != self.faults_seen))
         break_queues_with_lost_memory();
+    if (reactor_self->now >= self.roster.next_review)
+        roster_review(&self.roster, reactor_self->now);
 
     unsigned count = gather(batch);
     for (unsigned i = 0; i < count; i++) {
@@ -191,32 +211,18 @@ static unsigned harvest(struct poller *poller)
     return count;
 }
 
-static void raise_due_interrupts(uint64_t now)
-{
-    self.interrupts_due = UINT64_MAX;
-    for (unsigned i = 0; i < self.count; i++) {
-        struct vhost_queue *queue = self.queues[i];
-
-        if (queue->interrupt.owed && now >= queue->interrupt.not_before)
-            interrupt_raise(queue);
-        else if (queue->interrupt.owed)
-            self.interrupts_due = MIN(self.interrupts_due, queue->interrupt.not_before);
-    }
-}
-
 static COLD void remove_drained_queues(void)
 {
-    for (unsigned i = self.count; i-- > 0;) {
-        struct vhost_queue *queue = self.queues[i];
+    for (unsigned i = 0; i < self.roster.count;) {
+        struct vhost_queue *queue = self.roster.queues[i];
 
-        if (!queue->stopping || !has_drained(queue))
+        if (!queue->draining || !has_drained(queue)) {
+            i++;
             continue;
-        if (queue->interrupt.owed)
-            interrupt_raise(queue);
-        /* Whoever serves the ring next may not poll. */
-        ring_call(set_kicks, &queue->ring, true);
-        self.queues[i] = self.queues[--self.count];
-        self.stopping_count--;
+        }
+        interrupt_settle(queue);
+        roster_remove(&self.roster, queue);
+        self.draining_count--;
         event_signal(&queue->stopped);
     }
 }
@@ -224,7 +230,6 @@ static COLD void remove_drained_queues(void)
 static unsigned publish(struct poller *poller)
 {
     struct vhost_queue *first = self.ended;
-    uint64_t now = reactor_self->now;
     unsigned work = 0;
 
     for (struct vhost_queue *queue = first; queue; queue = queue->next_ended)
@@ -238,141 +243,96 @@ static unsigned publish(struct poller *poller)
             release(queue, request_of(item));
         queue->ended = NULL;
         queue->ended_tail = &queue->ended;
-        if (unlikely(interrupt_after_publish(queue, count, now)))
-            self.interrupts_due = MIN(self.interrupts_due, queue->interrupt.not_before);
+        interrupt_after_publish(queue, count);
+        counter_add(&queue->requests, count);
         work += count;
     }
     self.ended = NULL;
 
-    if (unlikely(now >= self.interrupts_due))
-        raise_due_interrupts(now);
-    if (unlikely(self.stopping_count))
+    if (unlikely(self.draining_count))
         remove_drained_queues();
     return work;
 }
 
-/* Whether the next harvest would do something for this queue with no kick. */
-static bool has_work(struct vhost_queue *queue)
-{
-    if (queue->parked)
-        return queue->may_unpark;
-    if (queue->broken || !queue->free_count)
-        return false;
-    if (queue->ring.recovered_count)
-        return true;
-    return !queue->stopping && wanted(queue) &&
-           (!queue->kicks_watched || ring_call(has_work, &queue->ring));
-}
-
 static uint64_t prepare_sleep(struct poller *poller)
 {
-    uint64_t now = reactor_self->now;
-
-    for (unsigned i = 0; i < self.count; i++)
-        ring_call(set_kicks, &self.queues[i]->ring, true);
-    full_barrier(); /* pairs with the driver's, between adding a request and deciding to kick */
-    for (unsigned i = 0; i < self.count; i++)
-        if (has_work(self.queues[i]))
-            return 0;
-    if (self.ended)
-        return 0;
-    return self.interrupts_due == UINT64_MAX ? SLEEP_FOREVER
-                                             : self.interrupts_due - MIN(now, self.interrupts_due);
+    return roster_prepare_sleep(&self.roster) && !self.ended ? SLEEP_FOREVER : 0;
 }
 
 static void resume(struct poller *poller)
 {
-    for (unsigned i = 0; i < self.count; i++)
-        ring_call(set_kicks, &self.queues[i]->ring, false);
+    roster_resume(&self.roster);
 }
 
 void poller_add_queue(void *argument)
 {
     struct vhost_queue *queue = argument;
 
-    self.queues[self.count++] = queue;
     queue->needs_attention = true;
-    ring_call(set_kicks, &queue->ring, false);
+    queue->batch_limit = QUEUE_BATCH;
+    roster_add(&self.roster, queue);
+    break_if_memory_is_lost(queue);
     /* The last process may have died between a completion and its interrupt. */
     interrupt_raise(queue);
-    break_queues_with_lost_memory();
 }
 
-void poller_poke_queue(void *argument)
+void poller_poke_queue(void *queue)
+{
+    roster_mark_busy(&self.roster, queue);
+}
+
+void poller_drain_queue(void *argument)
 {
     struct vhost_queue *queue = argument;
 
-    queue->needs_attention = true;
+    queue->draining = queue->needs_attention = true;
+    self.draining_count++;
 }
 
 void poller_stop_queue(void *argument)
 {
     struct vhost_queue *queue = argument;
 
-    queue->stopping = queue->needs_attention = true;
-    self.stopping_count++;
+    poller_drain_queue(queue);
+    queue->stopping = true;
+    bdev_qos_hurry();
 }
 
-static void start_here(void *queues)
+void poller_keep_queue(void *argument)
 {
-    self = (struct queue_poller){
-        .harvest = {.poll = harvest, .prepare_sleep = prepare_sleep, .resume = resume},
-        .publish = {.poll = publish},
-        .interrupts_due = UINT64_MAX,
-        .queues = queues,
-    };
+    struct vhost_queue *queue = argument;
+
+    if (event_is_signalled(&queue->stopped))
+        return;
+    queue->draining = queue->stopping = false;
+    self.draining_count--;
+}
+
+static void start_here(void *unused)
+{
+    self.harvest =
+        (struct poller){.poll = harvest, .prepare_sleep = prepare_sleep, .resume = resume};
+    self.publish = (struct poller){.poll = publish};
+    roster_init(&self.roster);
     reactor_add_poller(reactor_self, POLL_HARVEST, &self.harvest);
     reactor_add_poller(reactor_self, POLL_PUBLISH, &self.publish);
 }
 
 static void stop_here(void *unused)
 {
-    ASSERT(self.count == 0);
+    ASSERT(self.roster.count == 0);
     reactor_remove_poller(reactor_self, &self.harvest);
     reactor_remove_poller(reactor_self, &self.publish);
 }
 
 void pollers_start(void)
 {
-    static struct vhost_queue *queues[REACTORS_MAX][POLLER_QUEUES_MAX];
-
     for (unsigned i = 0; i < reactor_count; i++)
-        reactor_call(reactors[i], start_here, queues[i]);
+        reactor_call(reactors[i], start_here, NULL);
 }
 
 void pollers_stop(void)
 {
     for (unsigned i = 0; i < reactor_count; i++)
         reactor_call(reactors[i], stop_here, NULL);
-}
-
-unsigned poller_queue_count(const struct reactor *reactor)
-{
-    return load_relaxed(&reserved[reactor->index]);
-}
-
-struct reactor *poller_choose(uint64_t allowed)
-{
-    struct reactor *best = NULL;
-
-    for (unsigned i = 0; i < reactor_count; i++)
-        if (allowed & BIT(i) &&
-            (!best || poller_queue_count(reactors[i]) < poller_queue_count(best)))
-            best = reactors[i];
-    ASSERT(best);
-    return best;
-}
-
-int poller_reserve(struct reactor *reactor, struct error *error)
-{
-    if (__atomic_fetch_add(&reserved[reactor->index], 1, __ATOMIC_RELAXED) < POLLER_QUEUES_MAX)
-        return 0;
-    poller_unreserve(reactor);
-    return fail(error, -ENOSPC, "the reactor on CPU %d has its limit of %d queues", reactor->cpu,
-                POLLER_QUEUES_MAX);
-}
-
-void poller_unreserve(struct reactor *reactor)
-{
-    __atomic_fetch_sub(&reserved[reactor->index], 1, __ATOMIC_RELAXED);
 }

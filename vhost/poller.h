@@ -3,19 +3,16 @@
 
 #include "vhost/queue.h"
 
-#define POLLER_QUEUES_MAX 8192
-
 /* Off the reactors. */
 void pollers_start(void);
 void pollers_stop(void);
-/* Among the reactors whose index is set in `allowed`, one with the fewest queues. */
-struct reactor *poller_choose(uint64_t allowed);
-unsigned poller_queue_count(const struct reactor *reactor);
-/* A place for one queue. */
-int poller_reserve(struct reactor *reactor, struct error *error);
-void poller_unreserve(struct reactor *reactor);
 
-/* On the reactor. A stopped queue leaves once it has drained, and signals queue->stopped. */
+/* On the queue's reactor. */
 void poller_add_queue(void *queue);
 void poller_poke_queue(void *queue);
+/* The queue takes no more requests. Once it has drained it leaves, and signals queue->stopped. */
+void poller_drain_queue(void *queue);
+/* The same, but with no wait for rate limits. */
 void poller_stop_queue(void *queue);
+/* Takes either back, unless the queue has left. */
+void poller_keep_queue(void *queue);

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "vhost/interrupt.h"
+#include "vhost/placement.h"
 #include "vhost/poller.h"
 
 #define STOP_WARNING_NS (5 * NS_PER_S)
@@ -59,7 +60,7 @@ struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct re
         free(queue);
         return NULL;
     }
-    if (make_requests(queue, error) < 0 || poller_reserve(reactor, error) < 0) {
+    if (make_requests(queue, error) < 0 || placement_reserve(reactor, error) < 0) {
         queue_free(queue);
         return NULL;
     }
@@ -99,7 +100,15 @@ void vhost_queue_begin_stop(struct vhost_queue *queue)
     reactor_call(queue->reactor, poller_stop_queue, queue);
 }
 
-bool vhost_queue_finish_stop(struct vhost_queue *queue, struct ring_position *position)
+bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeout_ns)
+{
+    reactor_call(queue->reactor, hurry ? poller_stop_queue : poller_drain_queue, queue);
+    if (!event_wait_for(&queue->stopped, timeout_ns))
+        reactor_call(queue->reactor, poller_keep_queue, queue);
+    return event_is_signalled(&queue->stopped);
+}
+
+struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue)
 {
     if (reactor_self)
         reactor_await(&queue->stopped);
@@ -108,13 +117,12 @@ bool vhost_queue_finish_stop(struct vhost_queue *queue, struct ring_position *po
                     "vhost-user messages may be held up until it does",
                     queue->setup.controller_name, queue->setup.index);
 
-    bool broken = queue->broken;
-    *position = queue->ring.position;
+    struct queue_remains remains = {queue->ring.position, queue->requests, queue->broken};
     if (queue->kicks_watched)
         reactor_unwatch(queue->reactor, queue->setup.kick_fd);
-    poller_unreserve(queue->reactor);
+    placement_release(queue->reactor);
     queue_free(queue);
-    return broken;
+    return remains;
 }
 
 COLD void vhost_queue_break(struct vhost_queue *queue, const char *reason)

@@ -74,8 +74,12 @@ struct queue_setup {
 struct vhost_queue {
     /* The reactor's, while the queue runs. What an idle poll needs comes first. */
     bool needs_attention; /* it is not simply running */
-    bool stopping, broken, answer_comes_first;
-    uint16_t free_count;
+    bool draining;        /* takes no more requests */
+    bool stopping;        /* and wants its throttled ones back: the `hurry` of its I/O */
+    bool broken, answer_comes_first;
+    bool was_used, wants_kicks, kicks_watched;
+    uint16_t free_count, batch_limit;
+    uint32_t debt; /* see vhost_queue_weigh() */
     struct ring ring;
     struct vhost_request **free; /* a stack */
     void (*execute)(struct vhost_request *request);
@@ -86,11 +90,13 @@ struct vhost_queue {
     /* Ended, and waiting for this turn's publish phase. */
     struct ring_item *ended, **ended_tail;
     struct vhost_queue *next_ended;
+    uint64_t requests; /* published; any thread may read it */
+    unsigned place;    /* in the roster */
 
     struct {
         const struct coalescing *settings;
         int fd;
-        bool owed;
+        struct timer timer;
         uint64_t not_before, delay; /* ticks */
         uint64_t window_start, window_requests;
     } interrupt;
@@ -104,7 +110,6 @@ struct vhost_queue {
     struct queue_setup setup;
     struct reactor *reactor;
     uint16_t request_count;
-    bool kicks_watched;
     void *pages;
     size_t page_bytes;
 
@@ -120,17 +125,30 @@ void vhost_queue_set_call_fd(struct vhost_queue *queue, int fd);
 void vhost_queue_poke(struct vhost_queue *queue);
 /* Takes no more requests. Several queues can drain at once. */
 void vhost_queue_begin_stop(struct vhost_queue *queue);
-/*
- * Waits, however long it takes, until no I/O can touch guest memory, and frees the queue. Returns
- * whether it was broken.
- */
-bool vhost_queue_finish_stop(struct vhost_queue *queue, struct ring_position *position);
+/* The same, if it drains in time. Otherwise it goes on as before, and the result is false. */
+bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeout_ns);
+
+struct queue_remains {
+    struct ring_position position;
+    uint64_t requests;
+    bool broken;
+};
+
+/* Waits, however long it takes, until no I/O can touch guest memory, and frees the queue. */
+struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue);
 
 /* On the reactor. */
 void vhost_request_end(struct vhost_request *request, uint32_t written_bytes);
 /* For a request that cannot even be answered. Its queue takes no more until it is set up again. */
 void vhost_request_abandon(struct vhost_request *request, const char *reason);
 void vhost_queue_break(struct vhost_queue *queue, const char *reason);
+/* Counts a costly request, in bytes, against its queue's next turns. */
+void vhost_queue_weigh(struct vhost_queue *queue, uint64_t cost);
+
+static inline unsigned vhost_queue_wanted(struct vhost_queue *queue)
+{
+    return queue->setup.handler->wanted ? queue->setup.handler->wanted(queue) : QUEUE_REQUESTS_MAX;
+}
 
 static inline struct vhost_request *request_of(struct ring_item *item)
 {

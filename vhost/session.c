@@ -3,7 +3,8 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "vhost/poller.h"
+#include "vhost/placement.h"
+#include "vhost/roster.h"
 
 static bool is_packed(const struct vhost_session *session)
 {
@@ -56,7 +57,8 @@ static void start_queue(struct vhost_session *session, unsigned index)
         .kick_fd = queue->kick_fd,
         .call_fd = queue->call_fd,
     };
-    queue->running = vhost_queue_start(&setup, poller_choose(controller->reactor_mask), &error);
+    queue->reactor = queue->reactor ?: placement_choose(vhost_controller_reactors(controller));
+    queue->running = vhost_queue_start(&setup, queue->reactor, &error);
     if (!queue->running) {
         /* The guest chooses a ring's size and place, so this costs the queue, not the session. */
         log_input("controller '%s', queue %u cannot start: %s", controller->name, index,
@@ -68,6 +70,17 @@ static void start_queue(struct vhost_session *session, unsigned index)
     counter_add(&session->running_count, 1);
 }
 
+static void finish_stop(struct vhost_session *session, struct session_queue *queue)
+{
+    struct queue_remains remains = vhost_queue_finish_stop(queue->running);
+
+    queue->position = remains.position;
+    queue->broken = remains.broken;
+    queue->earlier_requests += remains.requests;
+    queue->running = NULL;
+    counter_add(&session->running_count, -1);
+}
+
 static void stop_range(struct vhost_session *session, unsigned first, unsigned count)
 {
     struct session_queue *queues = &session->queues[first];
@@ -76,11 +89,24 @@ static void stop_range(struct vhost_session *session, unsigned first, unsigned c
         if (queues[i].running)
             vhost_queue_begin_stop(queues[i].running);
     for (unsigned i = 0; i < count; i++)
-        if (queues[i].running) {
-            queues[i].broken = vhost_queue_finish_stop(queues[i].running, &queues[i].position);
-            queues[i].running = NULL;
-            counter_add(&session->running_count, -1);
-        }
+        if (queues[i].running)
+            finish_stop(session, &queues[i]);
+}
+
+bool session_move_queue(struct vhost_session *session, unsigned index, struct reactor *reactor,
+                        bool hurry, uint64_t timeout_ns)
+{
+    struct session_queue *queue = &session->queues[index];
+
+    if (queue->reactor == reactor)
+        return true;
+    if (placement_queue_count(reactor) == ROSTER_QUEUES_MAX ||
+        !vhost_queue_try_stop(queue->running, hurry, timeout_ns))
+        return false;
+    finish_stop(session, queue);
+    queue->reactor = reactor;
+    start_queue(session, index);
+    return true;
 }
 
 void session_stop_queues(struct vhost_session *session)
@@ -109,7 +135,7 @@ static void reset_queues(struct vhost_session *session)
     }
 }
 
-bool session_open(struct vhost_session *session, struct vhost_controller *controller)
+bool session_open(struct vhost_session *session, struct vhost_controller *controller, int id)
 {
     if (controller->closing)
         return false;
@@ -118,7 +144,7 @@ bool session_open(struct vhost_session *session, struct vhost_controller *contro
                   CONTROLLER_SESSIONS_MAX);
         return false;
     }
-    *session = (struct vhost_session){.controller = controller};
+    *session = (struct vhost_session){.controller = controller, .id = id};
     for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
         session->queues[i].kick_fd = session->queues[i].call_fd = -1;
     TAILQ_INSERT_TAIL(&controller->sessions, session, link);

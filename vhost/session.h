@@ -21,6 +21,10 @@ struct session_queue {
     /* We stopped it cleanly and were then told a position, which outranks the in-flight record. */
     bool reseed;
     struct vhost_queue *running;
+
+    struct reactor *reactor; /* chosen at its first start */
+    bool pinned;             /* by the operator */
+    uint64_t earlier_requests, surveyed_requests;
 };
 
 /* The in-flight records of all queues. */
@@ -33,6 +37,7 @@ struct inflight_area {
 
 struct vhost_session {
     struct vhost_controller *controller;
+    int id; /* unique among the sessions that are open */
     uint64_t features, protocol_features;
     struct guest_memory memory;
     struct inflight_area inflight;
@@ -42,7 +47,7 @@ struct vhost_session {
 };
 
 /* Returns false when the controller takes no more. */
-bool session_open(struct vhost_session *session, struct vhost_controller *controller);
+bool session_open(struct vhost_session *session, struct vhost_controller *controller, int id);
 /* Waits for the session's I/O, and gives back all that the front end shared. */
 void session_release(struct vhost_session *session);
 /* After the release. Takes the session off its controller. */
@@ -50,6 +55,9 @@ void session_close(struct vhost_session *session);
 
 void session_stop_queues(struct vhost_session *session);
 void session_start_queues(struct vhost_session *session);
+/* For a running queue. See vhost_queue_try_stop(). */
+bool session_move_queue(struct vhost_session *session, unsigned index, struct reactor *reactor,
+                        bool hurry, uint64_t timeout_ns);
 
 /*
  * Applies a message that has no descriptor, and whose size and queue index have been checked.

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/numa.h"
 
 static int open_file(struct backing *backing, bool read_only, struct error *error)
 {
@@ -122,6 +123,14 @@ static uint32_t file_sector_bytes(int fd, const struct stat *file)
     return 0;
 }
 
+static uint64_t numa_nodes_of_disk(dev_t disk)
+{
+    char path[48];
+
+    snprintf(path, sizeof(path), "/sys/dev/block/%u:%u", major(disk), minor(disk));
+    return numa_nodes_of_device(path);
+}
+
 static int inspect(struct backing *backing, struct error *error)
 {
     struct stat file;
@@ -133,6 +142,7 @@ static int inspect(struct backing *backing, struct error *error)
         return fail(error, last_errno(), "cannot inspect '%s'", backing->path);
     if (!backing->is_device && backing->direct)
         backing->sector_bytes = file_sector_bytes(backing->fd, &file);
+    backing->numa_nodes = numa_nodes_of_disk(backing->is_device ? file.st_rdev : file.st_dev);
     backing->sector_bytes = MAX(backing->sector_bytes, 512);
     if (!backing->direct)
         log_warning("the file system of '%s' has no direct I/O: the page cache is used",

@@ -8,6 +8,7 @@ struct backing {
     int fd;
     bool is_device;
     bool direct;
+    uint64_t numa_nodes;
     uint32_t sector_bytes;          /* the unit of offsets, lengths and buffers in direct I/O */
     uint32_t physical_sector_bytes; /* 0 when unknown */
 };

@@ -58,6 +58,7 @@ static int set_geometry(struct file_bdev *file, uint32_t block_size, struct erro
     const struct backing *backing = &file->backing;
     struct bdev *bdev = &file->bdev;
 
+    bdev->numa_nodes = backing->numa_nodes;
     bdev->block_size = block_size ?: backing->sector_bytes;
     int rc = bdev_check_block_size(bdev->block_size, error);
     if (rc < 0)

@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "target/methods/kinds.h"
 #include "target/startup.h"
-#include "vhost/poller.h"
+#include "vhost/placement.h"
 
 /* The release of SPDK whose interface this one follows. Scripts choose parameters by it. */
 #define SPDK_MAJOR 26
@@ -144,7 +144,7 @@ RPC_METHOD(framework_get_reactors)
                                               (json_int_t)times.busy_ticks, "idle",
                                               (json_int_t)times.idle_ticks, "in_interrupt",
                                               load_relaxed(&reactors[i]->sleeping), "queues",
-                                              poller_queue_count(reactors[i]), "lw_threads"));
+                                              placement_queue_count(reactors[i]), "lw_threads"));
     }
     return json_pack("{sI si so}", "tick_rate", (json_int_t)clock_hz, "pid", (int)getpid(),
                      "reactors", list);

@@ -34,6 +34,7 @@ void controller_kind_register(struct controller_kind *kind);
 void save_bdevs(json_t *calls);
 void save_pending_splits(json_t *calls);
 void save_limits(json_t *calls);
+void save_balancer(json_t *calls);
 void save_controllers(const char *subsystem, json_t *calls);
 
 /* Takes over `params`. */

@@ -47,6 +47,8 @@ void save_controllers(const char *subsystem, json_t *calls)
 {
     struct vhost_controller *controller;
 
+    if (strcmp(subsystem, "vhost_blk") == 0)
+        save_balancer(calls);
     TAILQ_FOREACH (controller, &vhost_controllers, link) {
         const struct coalescing *coalescing = &controller->coalescing;
         size_t before = json_array_size(calls);

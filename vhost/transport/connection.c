@@ -143,7 +143,7 @@ static int take_memory(struct connection *connection, struct error *error)
     struct rte_vhost_memory *files;
     int rc = 0;
 
-    if (rte_vhost_get_mem_table(connection->id, &files) < 0)
+    if (rte_vhost_get_mem_table(connection->session.id, &files) < 0)
         return fail(error, -ENOMEM, "no memory is left");
     for (unsigned i = 0; i < files->nregions && rc == 0; i++)
         rc = guest_memory_add(&memory,
@@ -167,7 +167,7 @@ static int take_inflight(struct connection *connection, struct error *error)
                                  .queue_count = connection->message.inflight.queue_count};
     struct rte_vhost_ring_inflight first;
 
-    if (rte_vhost_get_vhost_ring_inflight(connection->id, 0, &first) < 0)
+    if (rte_vhost_get_vhost_ring_inflight(connection->session.id, 0, &first) < 0)
         return fail(error, -EINVAL, "the in-flight area is not mapped");
     area.records = mapping_of_mapping(&area.mapping, first.inflight_split, area.bytes, error);
     if (!area.records)
@@ -181,7 +181,7 @@ static int take_eventfd(struct connection *connection, bool kick, struct error *
     unsigned index = connection->message.state.index & MSG_QUEUE_INDEX_MASK;
     struct rte_vhost_vring ring;
 
-    if (rte_vhost_get_vhost_vring(connection->id, index, &ring) < 0)
+    if (rte_vhost_get_vhost_vring(connection->session.id, index, &ring) < 0)
         return fail(error, -EINVAL, "there is no queue %u", index);
 
     int fd = kick ? ring.kickfd : ring.callfd;
@@ -280,5 +280,5 @@ void connection_announce_config(struct connection *connection)
     connection->version_announced = version;
     connection->unanswered_notices++;
     /* With no reply: the front end answers with GET_CONFIG, which this same thread must serve. */
-    rte_vhost_backend_config_change(connection->id, false);
+    rte_vhost_backend_config_change(connection->session.id, false);
 }

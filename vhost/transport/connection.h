@@ -7,8 +7,7 @@
 
 /* All but `session` belong to the event thread. */
 struct connection {
-    struct vhost_session session;
-    int id;                       /* the library's */
+    struct vhost_session session; /* its id is the library's */
     struct vhost_message message; /* the one being handled, as it arrived */
     uint64_t memory_tables;
 

@@ -64,10 +64,9 @@ static int on_connect(int id)
     }
 
     struct connection *connection = must_alloc(sizeof(*connection));
-    connection->id = id;
     connection->version_announced = load_acquire(&controller->config_version);
     pthread_mutex_lock(&controller->lock);
-    bool opened = session_open(&connection->session, controller);
+    bool opened = session_open(&connection->session, controller, id);
     pthread_mutex_unlock(&controller->lock);
     if (!opened) {
         free(connection);
@@ -93,8 +92,9 @@ static void close_connection(struct connection *connection)
 
     /* In one step, so that a controller that is listed with no session can be deleted. */
     pthread_mutex_lock(&table_lock);
-    if (connections[connection->id] == connection) /* unless the id has been reused already */
-        store_relaxed(&connections[connection->id], NULL);
+    if (connections[connection->session.id] ==
+        connection) /* unless the id has been reused already */
+        store_relaxed(&connections[connection->session.id], NULL);
     counter_add(&connection_count, -1);
     session_close(&connection->session);
     pthread_mutex_unlock(&table_lock);

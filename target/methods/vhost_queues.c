@@ -1,0 +1,83 @@
+/* Methods about which reactor serves which queue. */
+#include "target/methods/kinds.h"
+#include "vhost/balancer.h"
+
+#define PERIOD_MIN_MS 10
+
+static void append_queue(const struct queue_report *queue, void *list)
+{
+    json_array_append_new(list, json_pack("{ss si si si sI sb}", "ctrlr", queue->controller->name,
+                                          "vid", queue->session_id, "queue", queue->index, "lcore",
+                                          queue->reactor->cpu, "requests",
+                                          (json_int_t)queue->requests, "pinned", queue->pinned));
+}
+
+RPC_METHOD(vhost_get_queues)
+{
+    struct vhost_controller *only = NULL, *controller;
+    const char *name = NULL;
+
+    if (!rpc_parse(params, error, OPTIONAL("ctrlr", &name)) ||
+        (name && !(only = vhost_controller_find(name, error))))
+        return NULL;
+
+    json_t *list = json_array();
+    TAILQ_FOREACH (controller, &vhost_controllers, link)
+        if ((!only || only == controller) &&
+            balancer_list(controller, append_queue, list, error) < 0) {
+            json_decref(list);
+            return NULL;
+        }
+    return list;
+}
+
+RPC_METHOD(vhost_move_queue)
+{
+    struct vhost_controller *controller;
+    struct reactor *reactor = NULL;
+    uint64_t cpu = UINT64_MAX;
+    const char *name;
+    uint32_t index;
+
+    if (!rpc_parse(params, error, REQUIRED("ctrlr", &name), REQUIRED("queue", &index),
+                   OPTIONAL("lcore", &cpu)) ||
+        !(controller = vhost_controller_find(name, error)))
+        return NULL;
+    for (unsigned i = 0; i < reactor_count; i++)
+        if ((uint64_t)reactors[i]->cpu == cpu)
+            reactor = reactors[i];
+    if (!reactor && cpu != UINT64_MAX)
+        return rpc_true_unless(
+            fail(error, -EINVAL,
+                 "no reactor runs on 'lcore' %lu; framework_get_reactors lists them", cpu));
+    return rpc_true_unless(balancer_move(controller, index, reactor, error));
+}
+
+RPC_METHOD(vhost_set_balancer)
+{
+    uint32_t period_ms;
+
+    if (!rpc_parse(params, error, REQUIRED("period_ms", &period_ms)))
+        return NULL;
+    if (period_ms && period_ms < PERIOD_MIN_MS)
+        return rpc_true_unless(
+            fail(error, -EINVAL, "'period_ms' must be at least %d, or 0 for off", PERIOD_MIN_MS));
+    balancer_set_period(period_ms);
+    return json_true();
+}
+
+static json_t *describe_balancer(void)
+{
+    return json_pack("{sI}", "period_ms", (json_int_t)balancer_period());
+}
+
+RPC_METHOD(vhost_get_balancer)
+{
+    return rpc_parse(params, error) ? describe_balancer() : NULL;
+}
+
+void save_balancer(json_t *calls)
+{
+    if (balancer_period() != BALANCER_PERIOD_DEFAULT_MS)
+        save_call(calls, "vhost_set_balancer", describe_balancer());
+}
