@@ -8,6 +8,7 @@ JOBS := $(shell nproc)
 
 VENV := build/venv
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+SANITIZE_THREADS := -O1 -g -fsanitize=thread -Wno-tsan
 C_DIALECT := -std=gnu17 -D_GNU_SOURCE -I. -pthread
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2 \
 	-Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
@@ -73,6 +74,8 @@ test-programs: $(BUILD)/ringwayd-test $(BUILD)/ringway-perf $(UNITS)
 test-build: ## Build all that the tests run, with and without sanitizers
 	@$(MAKE) --no-print-directory -j$(JOBS) all
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' test-programs
+	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/tsan CFLAGS='$(SANITIZE_THREADS)' \
+		build/tsan/ringwayd-test
 
 $(VENV)/.ready: python/pyproject.toml tests/requirements.txt
 	python3 -m venv $(VENV)

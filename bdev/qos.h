@@ -53,9 +53,11 @@ int qos_group_delete(struct qos_group *group, struct error *error);
 
 /*
  * On a reactor, after some request's `hurry` has become true. Lets such requests pass. They are
- * still charged, so their bdev pays for them later.
+ * still charged. Returns the tick by which they will be paid for, or 0.
  */
-void bdev_qos_hurry(void);
+uint64_t bdev_qos_hurry(void);
+/* Grows with each change of any limit, which voids that forecast. Any thread may read it. */
+extern uint64_t qos_changes;
 
 /* For bdev.c. */
 void bdev_qos_detach(struct bdev *bdev);

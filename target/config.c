@@ -192,7 +192,7 @@ static int tidy(struct config *config, struct error *error)
 static int parse(struct config *config, struct error *error)
 {
     json_error_t fault;
-    size_t bytes;
+    size_t bytes = 0;
     int rc;
 
     if ((rc = read_text(config, &bytes, error)) < 0 || (rc = tidy(config, error)) < 0)

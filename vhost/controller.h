@@ -51,6 +51,7 @@ struct vhost_controller {
     pthread_mutex_t lock;
     TAILQ_HEAD(, vhost_session) sessions;
     unsigned session_count;
+    struct queue_hold hold;
     bool closing;
 };
 

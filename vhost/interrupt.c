@@ -7,12 +7,9 @@
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
-#include "vhost/roster.h"
 
 #define WINDOW_NS (10 * NS_PER_MS)
 #define MAX_DELAY_NS (10 * NS_PER_MS) /* or delay_base_us, if that is more */
-
-_Static_assert(ROSTER_QUEUES_MAX <= TIMERS_MAX / 4, "each queue has a timer");
 
 void interrupt_raise(struct vhost_queue *queue)
 {

@@ -6,6 +6,7 @@
  */
 #include "vhost/poller.h"
 
+#include "base/clock.h"
 #include "bdev/qos.h"
 #include "vhost/chain.h"
 #include "vhost/interrupt.h"
@@ -17,6 +18,9 @@
 
 /* What a queue may cost its neighbours in one turn, in bytes. */
 #define TURN_COST (128 * KIB)
+#define HOLD_CHECK_NS (50 * NS_PER_MS)
+
+_Static_assert(2 * ROSTER_QUEUES_MAX <= TIMERS_MAX / 2, "each queue has two timers");
 
 static __thread struct {
     struct poller harvest, publish;
@@ -147,7 +151,7 @@ static COLD unsigned attend(struct vhost_queue *queue, struct vhost_request **ba
         return take_recovered(queue, batch, max);
     if (queue->draining)
         return 0;
-    queue->needs_attention = queue->setup.handler->wanted;
+    queue->needs_attention = queue->setup.handler->wanted || timer_is_set(&queue->hold_timer);
     return take_new(queue, batch, MIN(max, vhost_queue_wanted(queue)));
 }
 
@@ -171,7 +175,9 @@ static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
 
 static void break_if_memory_is_lost(struct vhost_queue *queue)
 {
-    if (guest_memory_is_lost(queue->memory) || mapping_is_lost(queue->setup.record_mapping))
+    queue->memory_lost =
+        guest_memory_is_lost(queue->memory) || mapping_is_lost(queue->setup.record_mapping);
+    if (queue->memory_lost)
         vhost_queue_break(queue, "its shared memory has shrunk or run out of pages");
 }
 
@@ -187,8 +193,6 @@ static unsigned harvest(struct poller *poller)
     struct vhost_request *batch[TURN_BATCH];
     unsigned ready = 0;
 
-    if (unlikely(load_relaxed(&mapping_faults) != self.faults_seen))
-        break_queues_with_lost_memory();
     if (reactor_self->now >= self.roster.next_review)
         roster_review(&self.roster, reactor_self->now);
 
@@ -221,6 +225,7 @@ static COLD void remove_drained_queues(void)
             continue;
         }
         interrupt_settle(queue);
+        timer_cancel(&queue->hold_timer);
         roster_remove(&self.roster, queue);
         self.draining_count--;
         event_signal(&queue->stopped);
@@ -232,8 +237,12 @@ static unsigned publish(struct poller *poller)
     struct vhost_queue *first = self.ended;
     unsigned work = 0;
 
+    if (unlikely(load_relaxed(&mapping_faults) != self.faults_seen))
+        break_queues_with_lost_memory();
+    /* A request that met a missing page has moved zeros, and must not be reported as done. */
     for (struct vhost_queue *queue = first; queue; queue = queue->next_ended)
-        ring_call(publish, &queue->ring, queue->ended);
+        if (likely(!queue->memory_lost))
+            ring_call(publish, &queue->ring, queue->ended);
     if (first)
         full_barrier(); /* one for all rings: see wants_interrupt in ring.h */
     for (struct vhost_queue *queue = first; queue; queue = queue->next_ended) {
@@ -264,12 +273,23 @@ static void resume(struct poller *poller)
     roster_resume(&self.roster);
 }
 
+static void check_hold(struct timer *timer)
+{
+    struct queue_hold hold = container_of(timer, struct vhost_queue, hold_timer)->setup.hold;
+    uint64_t now = reactor_self->now;
+
+    if (now < hold.until && hold.qos_changes == load_relaxed(&qos_changes))
+        timer_set(timer, MIN(hold.until, now + ticks_from_ns(HOLD_CHECK_NS)));
+}
+
 void poller_add_queue(void *argument)
 {
     struct vhost_queue *queue = argument;
 
     queue->needs_attention = true;
     queue->batch_limit = QUEUE_BATCH;
+    queue->hold_timer.fire = check_hold;
+    check_hold(&queue->hold_timer);
     roster_add(&self.roster, queue);
     break_if_memory_is_lost(queue);
     /* The last process may have died between a completion and its interrupt. */
@@ -295,7 +315,7 @@ void poller_stop_queue(void *argument)
 
     poller_drain_queue(queue);
     queue->stopping = true;
-    bdev_qos_hurry();
+    queue->hold_after_stop = (struct queue_hold){bdev_qos_hurry(), load_relaxed(&qos_changes)};
 }
 
 void poller_keep_queue(void *argument)

@@ -117,7 +117,8 @@ struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue)
                     "vhost-user messages may be held up until it does",
                     queue->setup.controller_name, queue->setup.index);
 
-    struct queue_remains remains = {queue->ring.position, queue->requests, queue->broken};
+    struct queue_remains remains = {queue->ring.position, queue->requests, queue->hold_after_stop,
+                                    queue->broken};
     if (queue->kicks_watched)
         reactor_unwatch(queue->reactor, queue->setup.kick_fd);
     placement_release(queue->reactor);

@@ -60,6 +60,15 @@ struct coalescing {
     uint32_t iops_threshold;
 };
 
+/*
+ * A stop lets throttled requests pass. The controller's queues then start no sooner than those are
+ * paid for, or a guest could get round its limit by resetting its disk again and again.
+ */
+struct queue_hold {
+    uint64_t until; /* ticks */
+    uint64_t qos_changes;
+};
+
 struct queue_setup {
     struct ring_setup ring;
     const struct queue_handler *handler;
@@ -68,6 +77,7 @@ struct queue_setup {
     unsigned index;
     const struct mapping *record_mapping;
     const struct coalescing *coalescing;
+    struct queue_hold hold;
     int kick_fd, call_fd; /* borrowed; may be -1 */
 };
 
@@ -76,7 +86,7 @@ struct vhost_queue {
     bool needs_attention; /* it is not simply running */
     bool draining;        /* takes no more requests */
     bool stopping;        /* and wants its throttled ones back: the `hurry` of its I/O */
-    bool broken, answer_comes_first;
+    bool broken, memory_lost, answer_comes_first;
     bool was_used, wants_kicks, kicks_watched;
     uint16_t free_count, batch_limit;
     uint32_t debt; /* see vhost_queue_weigh() */
@@ -113,6 +123,8 @@ struct vhost_queue {
     void *pages;
     size_t page_bytes;
 
+    struct timer hold_timer; /* set while setup.hold lasts */
+    struct queue_hold hold_after_stop;
     struct event stopped;
 };
 
@@ -131,6 +143,7 @@ bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeou
 struct queue_remains {
     struct ring_position position;
     uint64_t requests;
+    struct queue_hold hold;
     bool broken;
 };
 
@@ -147,6 +160,8 @@ void vhost_queue_weigh(struct vhost_queue *queue, uint64_t cost);
 
 static inline unsigned vhost_queue_wanted(struct vhost_queue *queue)
 {
+    if (timer_is_set(&queue->hold_timer))
+        return 0;
     return queue->setup.handler->wanted ? queue->setup.handler->wanted(queue) : QUEUE_REQUESTS_MAX;
 }
 

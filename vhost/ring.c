@@ -25,6 +25,14 @@ void *ring_find_part(const struct ring_setup *setup, uint64_t address, size_t by
     return NULL;
 }
 
+int ring_check_settled(const struct ring *ring, struct error *error)
+{
+    if (ring->position.available == ring->position.used)
+        return 0;
+    return fail(error, -EINVAL,
+                "it was stopped with requests that were never answered; the guest must reset it");
+}
+
 static int newest_first(const void *a, const void *b)
 {
     const struct ring_survivor *left = a, *right = b;

@@ -173,6 +173,8 @@ struct ring_survivor {
     uint16_t head;
 };
 void ring_set_recovered(struct ring *ring, struct ring_survivor *survivors, unsigned count);
+/* A record can be seeded only while no request is outstanding. */
+int ring_check_settled(const struct ring *ring, struct error *error);
 void *ring_find_part(const struct ring_setup *setup, uint64_t address, size_t bytes,
                      size_t alignment, struct error *error);
 

@@ -204,8 +204,9 @@ static int seed_record(struct ring *ring, struct error *error)
 {
     struct packed_record *record = ring->pack.record;
 
-    if (index_of(ring->position.available) >= ring->size ||
-        index_of(ring->position.used) >= ring->size)
+    if (ring_check_settled(ring, error) < 0)
+        return -EINVAL;
+    if (index_of(ring->position.used) >= ring->size)
         return fail(error, -EINVAL, "the ring's position is outside the ring");
     store_relaxed(&record->version, 0);
     compiler_barrier();

@@ -111,10 +111,12 @@ void split_set_kicks(struct ring *ring, bool wanted)
         store_relaxed(&ring->split.used->flags, wanted ? 0 : VRING_USED_F_NO_NOTIFY);
 }
 
-static void seed_record(struct ring *ring)
+static int seed_record(struct ring *ring, struct error *error)
 {
     struct split_record *record = ring->split.record;
 
+    if (ring_check_settled(ring, error) < 0)
+        return -EINVAL;
     store_relaxed(&record->version, 0);
     compiler_barrier();
     memset(record->entries, 0, ring->size * sizeof(record->entries[0]));
@@ -123,6 +125,7 @@ static void seed_record(struct ring *ring)
     record->used_index = ring->position.used;
     compiler_barrier();
     store_relaxed(&record->version, RECORD_VERSION);
+    return 0;
 }
 
 /* Finishes the bookkeeping of a batch that was published just before the last process died. */
@@ -159,14 +162,13 @@ static int recover(struct ring *ring, struct error *error)
     if (matches) {
         ring_set_recovered(ring, survivors, count);
         ring->position.available = ring->position.used + count;
-    } else if (count == 0) {
-        seed_record(
-            ring); /* it is left from before a reset, and holds nothing that could be lost */
     }
     free(survivors);
-    return matches || count == 0
-               ? 0
-               : fail(error, -EINVAL, "the in-flight record does not match the ring");
+    if (matches)
+        return 0;
+    /* An empty one is left from before a reset, and holds nothing that could be lost. */
+    return count ? fail(error, -EINVAL, "the in-flight record does not match the ring")
+                 : seed_record(ring, error);
 }
 
 int split_open(struct ring *ring, const struct ring_setup *setup, struct error *error)
@@ -175,7 +177,7 @@ int split_open(struct ring *ring, const struct ring_setup *setup, struct error *
     size_t available_bytes = sizeof(struct vring_avail) + size * sizeof(uint16_t) + event_bytes;
     size_t used_bytes =
         sizeof(struct vring_used) + size * sizeof(struct vring_used_elem) + event_bytes;
-    int rc = 0;
+    int rc;
 
     if (!is_power_of_two(size))
         return fail(error, -EINVAL, "the ring's size, %zu, is not a power of two", size);
@@ -190,7 +192,7 @@ int split_open(struct ring *ring, const struct ring_setup *setup, struct error *
 
     uint16_t version = setup->reseed ? 0 : load_relaxed(&ring->split.record->version);
     if (version == 0)
-        seed_record(ring);
+        rc = seed_record(ring, error);
     else if (version == RECORD_VERSION)
         rc = recover(ring, error);
     else

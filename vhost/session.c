@@ -54,6 +54,7 @@ static void start_queue(struct vhost_session *session, unsigned index)
         .index = index,
         .record_mapping = session->inflight.mapping,
         .coalescing = &controller->coalescing,
+        .hold = controller->hold,
         .kick_fd = queue->kick_fd,
         .call_fd = queue->call_fd,
     };
@@ -73,7 +74,10 @@ static void start_queue(struct vhost_session *session, unsigned index)
 static void finish_stop(struct vhost_session *session, struct session_queue *queue)
 {
     struct queue_remains remains = vhost_queue_finish_stop(queue->running);
+    struct queue_hold *hold = &session->controller->hold;
 
+    if (remains.hold.until > hold->until || remains.hold.qos_changes > hold->qos_changes)
+        *hold = remains.hold;
     queue->position = remains.position;
     queue->broken = remains.broken;
     queue->earlier_requests += remains.requests;
@@ -237,6 +241,12 @@ static int get_config(struct vhost_session *session, struct vhost_message *messa
     return 1;
 }
 
+static uint32_t base_of(const struct vhost_session *session, const struct session_queue *queue)
+{
+    return queue->position.available |
+           (is_packed(session) ? (uint32_t)queue->position.used << 16 : 0);
+}
+
 static int apply_to_queue(struct vhost_session *session, struct vhost_message *message)
 {
     unsigned index = message->state.index;
@@ -261,20 +271,16 @@ static int apply_to_queue(struct vhost_session *session, struct vhost_message *m
         queue->has_addresses = true;
         break;
     case MSG_SET_VRING_BASE:
-        /*
-         * A packed ring's used position may be in the upper half, but not every front end sets it.
-         * Without a record, nothing can be in flight anyway.
-         */
-        queue->position = (struct ring_position){value, value};
+        /* Not every front end sets a packed ring's upper half, so only our own is believed. */
+        if (value != base_of(session, queue))
+            queue->position = (struct ring_position){value, value};
         queue->reseed = queue->has_run;
         queue->broken = false;
         break;
     case MSG_GET_VRING_BASE:
         close_fd(&queue->kick_fd);
         queue->started = queue->broken = false;
-        message->state.value = queue->position.available;
-        if (is_packed(session))
-            message->state.value |= (uint32_t)queue->position.used << 16;
+        message->state.value = base_of(session, queue);
         message->size = sizeof(message->state);
         return 1;
     }

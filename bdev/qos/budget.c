@@ -9,6 +9,7 @@
 
 struct qos_group_list qos_groups = TAILQ_HEAD_INITIALIZER(qos_groups);
 static unsigned group_count;
+uint64_t qos_changes;
 
 /* Returns the buckets that are to be freed, once no gate has them. */
 static struct qos_budget renew(struct qos_budget *budget, const struct qos_settings *settings)
@@ -43,6 +44,7 @@ static void rewire(struct bdev *bdev)
 {
     for (unsigned i = 0; i < reactor_count; i++)
         reactor_call(reactors[i], gate_rewire, bdev);
+    counter_add(&qos_changes, 1);
 }
 
 void bdev_qos_set(struct bdev *bdev, const struct qos_settings *settings, struct qos_group *group)

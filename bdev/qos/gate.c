@@ -8,6 +8,8 @@
  */
 #include "bdev/qos/gate.h"
 
+#include "base/clock.h"
+
 /* A discard moves no data. Charged in full, making a file system could take hours. */
 #define DISCARD_CHARGE_MAX MIB
 
@@ -157,22 +159,41 @@ void gate_submit(struct gate *gate, struct bdev_io *io)
     }
 }
 
-static void release_hurried(struct gate *gate)
+static uint64_t ticks_to_pay(const struct gate *gate)
 {
+    uint64_t ticks = 0;
+
+    for (const struct meter *meter = gate->meters; meter < gate->meters + gate->meter_count;
+         meter++)
+        if (meter->credit < 0)
+            ticks = MAX(ticks,
+                        (unsigned __int128)-meter->credit * clock_hz / meter->bucket->per_second);
+    return ticks;
+}
+
+/* Returns whether there were any. */
+static bool release_hurried(struct gate *gate)
+{
+    bool found = false;
+
     for (unsigned direction = 0; direction < DIRECTIONS; direction++) {
         struct bdev_io_list all = gate->waiting[direction];
 
         gate->waiting[direction] = (struct bdev_io_list){0};
         for (struct bdev_io *io; (io = bdev_io_list_pop(&all));)
-            if (is_hurried(io))
+            if (is_hurried(io)) {
+                found = true;
                 release(gate, io);
-            else
+            } else {
                 bdev_io_list_push(&gate->waiting[direction], io);
+            }
     }
+    return found;
 }
 
-void bdev_qos_hurry(void)
+uint64_t bdev_qos_hurry(void)
 {
+    uint64_t paid = 0;
     LIST_HEAD(, gate) pending = {0};
     struct gate *gate;
 
@@ -184,9 +205,11 @@ void bdev_qos_hurry(void)
     while ((gate = LIST_FIRST(&pending))) {
         LIST_REMOVE(gate, link);
         gate->listed = false;
-        release_hurried(gate);
+        if (release_hurried(gate))
+            paid = MAX(paid, reactor_self->now + ticks_to_pay(gate));
         advance(gate);
     }
+    return paid;
 }
 
 static void add_meters(struct gate *gate, const struct qos_budget *budget, const struct gate *old)

@@ -11,6 +11,7 @@ class Bdev(TypedDict):
     num_blocks: int
     uuid: str
     assigned_rate_limits: dict[str, int]
+    qos_group: str | None
     claimed: bool
     supported_io_types: dict[str, bool]
     driver_specific: dict[str, Any]
@@ -27,6 +28,8 @@ class BdevCounters(TypedDict):
     read_latency_ticks: int
     write_latency_ticks: int
     unmap_latency_ticks: int
+    num_throttled_ops: int
+    throttled_ticks: int
 
 
 class IoStat(TypedDict):
@@ -70,6 +73,27 @@ class Controller(TypedDict):
     backend_specific: ControllerBackend
 
 
+class Queue(TypedDict):
+    """A running virtqueue. `vid` names its session, and `lcore` its reactor."""
+
+    ctrlr: str
+    vid: int
+    queue: int
+    lcore: int
+    requests: int
+    pinned: bool
+
+
+class Balancer(TypedDict):
+    period_ms: int
+
+
+class QosGroup(TypedDict):
+    name: str
+    assigned_rate_limits: dict[str, int]
+    bdevs: list[str]
+
+
 class Subsystem(TypedDict):
     subsystem: str
     depends_on: list[str]
@@ -86,6 +110,9 @@ class ConfigEntry(_Call, total=False):
 class Reactor(TypedDict):
     lcore: int
     tid: int
+    busy: int
+    idle: int
+    queues: int
 
 
 class Reactors(TypedDict):

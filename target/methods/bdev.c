@@ -91,13 +91,15 @@ static json_t *describe(const struct bdev *bdev)
 
     json_t *types = json_pack("{sb sb sb sb sb}", "read", 1, "write", writable, "unmap", writable,
                               "flush", 1, "write_zeroes", writable);
-    return json_pack("{ss s[o] ss si si sI so so sb so sb so so}", "name", bdev->name, "aliases",
-                     uuid_to_json(bdev->uuid), "product_name", bdev->ops->product, "block_size",
-                     bdev->block_size, "physical_block_size", bdev->physical_block_size,
-                     "num_blocks", (json_int_t)(bdev->size / bdev->block_size), "uuid",
-                     uuid_to_json(bdev->uuid), "assigned_rate_limits", describe_limits(bdev),
-                     "claimed", !TAILQ_EMPTY(&bdev->users), "claimed_by", users, "zoned", 0,
-                     "supported_io_types", types, "driver_specific", specific);
+    json_t *description =
+        json_pack("{ss s[o] ss si si sI so sb so sb so so}", "name", bdev->name, "aliases",
+                  uuid_to_json(bdev->uuid), "product_name", bdev->ops->product, "block_size",
+                  bdev->block_size, "physical_block_size", bdev->physical_block_size, "num_blocks",
+                  (json_int_t)(bdev->size / bdev->block_size), "uuid", uuid_to_json(bdev->uuid),
+                  "claimed", !TAILQ_EMPTY(&bdev->users), "claimed_by", users, "zoned", 0,
+                  "supported_io_types", types, "driver_specific", specific);
+    describe_limits(bdev, description);
+    return description;
 }
 
 RPC_METHOD(bdev_get_bdevs)

@@ -72,18 +72,13 @@ static json_t *to_json(struct qos_settings settings, bool with_zeros)
     return object;
 }
 
-static json_t *bdev_to_json(const struct bdev *bdev, bool with_zeros)
+void describe_limits(const struct bdev *bdev, json_t *description)
 {
-    json_t *object = to_json(bdev_qos_settings(bdev), with_zeros);
+    const struct qos_group *group = bdev_qos_group(bdev);
 
-    if (bdev_qos_group(bdev))
-        json_object_set_new(object, "group", json_string(bdev_qos_group(bdev)->name));
-    return object;
-}
-
-json_t *describe_limits(const struct bdev *bdev)
-{
-    return bdev_to_json(bdev, true);
+    json_object_set_new(description, "assigned_rate_limits",
+                        to_json(bdev_qos_settings(bdev), true));
+    json_object_set_new(description, "qos_group", group ? json_string(group->name) : json_null());
 }
 
 void save_limits(json_t *calls)
@@ -98,8 +93,10 @@ void save_limits(json_t *calls)
         save_call(calls, "bdev_set_qos_group", params);
     }
     bdev_foreach (bdev) {
-        json_t *params = bdev_to_json(bdev, false);
+        json_t *params = to_json(bdev_qos_settings(bdev), false);
 
+        if ((group = bdev_qos_group(bdev)))
+            json_object_set_new(params, "group", json_string(group->name));
         if (json_object_size(params) == 0) {
             json_decref(params);
             continue;

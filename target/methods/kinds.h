@@ -54,6 +54,6 @@ void apply_pending_split(struct bdev *bdev);
 /* NULL `text` gives the null UUID, which means "none" to bdev_register(). */
 bool parse_uuid(const char *text, uuid_t uuid, struct error *error);
 json_t *uuid_to_json(const uuid_t uuid);
-json_t *describe_limits(const struct bdev *bdev);
+void describe_limits(const struct bdev *bdev, json_t *description);
 /* The parameters that every kind of controller is created with. */
 json_t *controller_params(const struct vhost_controller *controller);

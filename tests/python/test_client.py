@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ringway import Client, RpcError
+from ringway.methods.qos import QosMethods
 from support.memory import MIB
 
 
@@ -82,10 +83,13 @@ def test_every_typed_method(start_rig):
     client.bdev_uring_delete("uring")
     client.bdev_aio_delete("aio")
     assert rig.state() == ([], [], [])
+    client.vhost_set_balancer(0)
+    assert client.vhost_get_balancer() == {"period_ms": 0}
     offered = client.rpc_get_methods()
     client.spdk_kill_instance()
     assert rig.daemon.wait() == 0
-    assert client.called == {name for name in offered if hasattr(Client, name)}
+    elsewhere = {*vars(QosMethods), "vhost_get_queues", "vhost_move_queue"}
+    assert client.called == {name for name in offered if hasattr(Client, name)} - elsewhere
 
 
 def test_client_outlives_a_restart(daemon):

@@ -14,6 +14,7 @@ from support.waiting import DEADLINE, wait_until
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 SANITIZED = BUILD / "asan" / "ringwayd-test"
+THREAD_SANITIZED = BUILD / "tsan" / "ringwayd-test"
 RELEASE = BUILD / "ringwayd"
 
 SANITIZER_ENV = {"ASAN_OPTIONS": "detect_leaks=1", "UBSAN_OPTIONS": "print_stacktrace=1"}
@@ -32,8 +33,8 @@ class Daemon:
     the test_fault_* methods. `user` is a (uid, gid) to run as. `prefix` is a command that execs it.
     """
 
-    def __init__(self, *args, release=False, env=None, user=None, prefix=()):
-        self.program = built(RELEASE if release else SANITIZED)
+    def __init__(self, *args, release=False, program=SANITIZED, env=None, user=None, prefix=()):
+        self.program = built(RELEASE if release else program)
         self.args = args
         self.dir = Path(tempfile.mkdtemp(prefix="rw-", dir="/tmp"))
         self.socket_dir = self.dir / "vhost"

@@ -9,9 +9,11 @@
 #include "vhost/transport/connection.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <rte_version.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -26,8 +28,6 @@
 /* QEMU asks for its queue-size, but lets the guest make a ring of up to this many entries. */
 #define INFLIGHT_ENTRIES_MIN 1024
 #define INFLIGHT_PAYLOAD_BYTES 24
-/* A front end that never reads its channel must not fill it, and so block the event thread. */
-#define UNANSWERED_NOTICES_MAX 64
 
 enum route {
     UNSUPPORTED, /* we offer no feature that leads to it */
@@ -102,6 +102,37 @@ static int check(const struct vhost_message *message, struct error *error)
     return 0;
 }
 
+/* The library checks no file's size, and leaks a descriptor that it fails to map. */
+static int check_inflight_file(struct vhost_message *message, struct error *error)
+{
+    struct mapping *trial;
+    int fd = message->type == MSG_SET_INFLIGHT_FD ? strays_peek(message) : -1;
+
+    if (fd < 0)
+        return 0;
+    if (!mapping_of_file(&trial, fd, message->inflight.file_offset, message->inflight.size, error))
+        return error->code;
+    mapping_free(trial);
+    return 0;
+}
+
+/* The library would wait for ever for room for its reply. */
+static int check_room(const struct connection *connection, struct error *error)
+{
+    struct pollfd room = {connection->socket, POLLOUT};
+
+    if (room.fd < 0 || TEMP_FAILURE_RETRY(poll(&room, 1, FRONT_END_TIMEOUT_S * 1000)) != 0)
+        return 0;
+    shutdown(room.fd, SHUT_RDWR);
+    return fail(error, -ETIMEDOUT, "the front end does not read its replies");
+}
+
+static void make_nonblocking(int fd)
+{
+    if (fd >= 0)
+        fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK);
+}
+
 /* Rewrites the library's copy of a message. */
 static void disarm(struct connection *connection, struct vhost_message *message)
 {
@@ -120,6 +151,9 @@ static void disarm(struct connection *connection, struct vhost_message *message)
             message->memory.regions[i].size = 1;
             message->memory.regions[i].file_offset = 0;
         }
+        break;
+    case MSG_SET_BACKEND_REQ_FD:
+        make_nonblocking(strays_peek(message)); /* the front end may never read it */
         break;
     case MSG_GET_INFLIGHT_FD:
         message->inflight.queue_size = MAX(message->inflight.queue_size, INFLIGHT_ENTRIES_MIN);
@@ -187,8 +221,8 @@ static int take_eventfd(struct connection *connection, bool kick, struct error *
     int fd = kick ? ring.kickfd : ring.callfd;
     if (fd >= 0 && (fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0)
         return fail(error, last_errno(), "no descriptors are left; raise the limit on open files");
-    if (fd >= 0 && !kick)
-        fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK); /* a reactor writes to it */
+    if (!kick)
+        make_nonblocking(fd); /* a reactor writes to it */
     (kick ? session_set_kick : session_set_call)(&connection->session, index, MAX(fd, -1));
     return 0;
 }
@@ -209,7 +243,6 @@ static int dispatch(struct connection *connection, struct vhost_message *message
         return 0;
     case MSG_GET_CONFIG:
         connection->version_read = load_acquire(&connection->session.controller->config_version);
-        connection->unanswered_notices = 0;
         return session_apply(&connection->session, message, error);
     default:
         return session_apply(&connection->session, message, error);
@@ -251,7 +284,8 @@ enum rte_vhost_msg_result connection_before(struct connection *connection,
 
     memset(&connection->message, 0, sizeof(connection->message));
     memcpy(&connection->message, message, MIN(MSG_HEADER_BYTES + message->size, sizeof(*message)));
-    if (check(&connection->message, &error) < 0) {
+    if (check_room(connection, &error) < 0 || check(&connection->message, &error) < 0 ||
+        check_inflight_file(message, &error) < 0) {
         strays_close(message);
         return refuse(connection, error.text);
     }
@@ -274,11 +308,9 @@ void connection_announce_config(struct connection *connection)
     uint64_t version = load_acquire(&connection->session.controller->config_version);
 
     if (!connection->has_channel || !(connection->session.protocol_features & PROTOCOL_CONFIG) ||
-        version == connection->version_read || version == connection->version_announced ||
-        connection->unanswered_notices == UNANSWERED_NOTICES_MAX)
+        version == connection->version_read || version == connection->version_announced)
         return;
     connection->version_announced = version;
-    connection->unanswered_notices++;
     /* With no reply: the front end answers with GET_CONFIG, which this same thread must serve. */
     rte_vhost_backend_config_change(connection->session.id, false);
 }

@@ -5,15 +5,17 @@
 
 #include "vhost/session.h"
 
+#define FRONT_END_TIMEOUT_S 1
+
 /* All but `session` belong to the event thread. */
 struct connection {
     struct vhost_session session; /* its id is the library's */
+    int socket;                   /* the library's */
     struct vhost_message message; /* the one being handled, as it arrived */
     uint64_t memory_tables;
 
     /* Versions of the controller's configuration space. A new session has read none. */
     uint64_t version_read, version_announced;
-    unsigned unanswered_notices;
     bool has_channel;
 };
 

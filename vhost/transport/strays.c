@@ -65,6 +65,13 @@ void strays_measure(struct vhost_message *message)
                     "descriptors");
 }
 
+int strays_peek(struct vhost_message *message)
+{
+    const struct attached *attached = (struct attached *)((char *)message + distance);
+
+    return distance && attached->count ? attached->fds[0] : -1;
+}
+
 unsigned strays_close(struct vhost_message *message)
 {
     if (!distance)

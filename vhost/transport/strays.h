@@ -11,5 +11,7 @@
 void strays_send_probe(int fd);
 /* The rest are for a pre hook, with the library's message. */
 void strays_measure(struct vhost_message *message);
+/* The first descriptor, or -1. It stays the library's. */
+int strays_peek(struct vhost_message *message);
 /* Returns how many there were. */
 unsigned strays_close(struct vhost_message *message);

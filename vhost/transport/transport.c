@@ -49,6 +49,37 @@ static struct vhost_controller *find_listener(int id)
     return controller;
 }
 
+static bool is_new_connection(int fd, const char *path)
+{
+    struct sockaddr_un address = {0};
+    struct timeval timeout;
+    int listening;
+
+    return getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address) - 1}) == 0 &&
+           address.sun_family == AF_UNIX && strcmp(address.sun_path, path) == 0 &&
+           getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &(socklen_t){sizeof(listening)}) ==
+               0 &&
+           !listening &&
+           getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, &(socklen_t){sizeof(timeout)}) == 0 &&
+           timeout.tv_sec == 0;
+}
+
+/*
+ * The library does not say which descriptor it has just accepted. We need it, to put a deadline
+ * on a front end that sends half a message, or reads no replies.
+ */
+static int find_socket(const char *path)
+{
+    struct timeval timeout = {.tv_sec = FRONT_END_TIMEOUT_S};
+
+    for (int fd = 0, end = getdtablesize(); fd < end; fd++)
+        if (is_new_connection(fd, path)) {
+            setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
+            return fd;
+        }
+    return -1;
+}
+
 /* The controller lives meanwhile: rte_vhost_driver_unregister() waits for its callbacks. */
 static int on_connect(int id)
 {
@@ -77,6 +108,7 @@ static int on_connect(int id)
     store_relaxed(&connections[id], connection);
     counter_add(&connection_count, 1);
     pthread_mutex_unlock(&table_lock);
+    connection->socket = find_socket(controller->path);
     rte_vhost_extern_callback_register(id, &hooks, NULL);
     log_limited(LOG_LEVEL_INFO, "controller '%s': a front end has connected", controller->name);
     return 0;

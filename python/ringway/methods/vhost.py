@@ -1,7 +1,7 @@
 """The vhost_* methods. An option left at None takes the daemon's default."""
 
 from ringway.connection import Connection
-from ringway.results import Controller
+from ringway.results import Balancer, Controller, Queue
 
 
 class VhostMethods(Connection):
@@ -47,3 +47,21 @@ class VhostMethods(Connection):
             delay_base_us=delay_base_us,
             iops_threshold=iops_threshold,
         )
+
+    def vhost_get_queues(self, ctrlr: str | None = None) -> list[Queue]:
+        """List the running queues of all controllers, or of one."""
+        result: list[Queue] = self._invoke("vhost_get_queues", ctrlr=ctrlr)
+        return result
+
+    def vhost_move_queue(self, ctrlr: str, queue: int, lcore: int | None = None) -> None:
+        """Move a running queue and pin it there. With no `lcore`, only unpin it."""
+        self._invoke("vhost_move_queue", ctrlr=ctrlr, queue=queue, lcore=lcore)
+
+    def vhost_set_balancer(self, period_ms: int) -> None:
+        """Set how often a queue may be moved off a busy reactor. 0 turns that off."""
+        self._invoke("vhost_set_balancer", period_ms=period_ms)
+
+    def vhost_get_balancer(self) -> Balancer:
+        """Read the balancer's setting."""
+        result: Balancer = self._invoke("vhost_get_balancer")
+        return result
