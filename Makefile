@@ -92,6 +92,38 @@ test: ## Run the C unit tests and pytest, with real guests and sanitizers
 	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
 	$(VENV)/bin/pytest $(PYTEST_ARGS)
 
+FUZZ_SECONDS ?= 600
+FUZZ_CFLAGS ?= $(SANITIZE) -fsanitize=fuzzer-no-link
+FUZZERS := $(patsubst tests/fuzz/%.c,$(BUILD)/%,$(wildcard tests/fuzz/fuzz_*.c))
+FUZZED := $(call objects,tests/fuzz/support) $(filter-out %/target/main.o,$(TARGET)) \
+	$(filter-out $(call objects,vhost/transport),$(VHOST)) $(CORE)
+
+# tests/fuzz/support/methods.c confines the RPC methods with these wrappers.
+$(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(FUZZED)
+	@echo "  LD  $@"
+	@$(LINK) -fsanitize=fuzzer -Wl,--wrap=rpc_call,--wrap=kill \
+		-Wl,--wrap=bdev_aio_create,--wrap=bdev_uring_create -ljansson $(CORE_LIBS)
+
+.PHONY: fuzz fuzz-build fuzz-programs test-slow slow-build
+fuzz-programs: $(FUZZERS)
+
+test-build: fuzz-build
+fuzz-build:
+	@scripts/install-packages build fuzz
+	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/fuzz CC=clang CFLAGS='$(FUZZ_CFLAGS)' \
+		fuzz-programs
+
+fuzz: fuzz-build ## Fuzz the parsers for FUZZ_SECONDS: all at once, or FUZZ_TARGETS
+	@PYTHONPATH=tests python3 -m fuzz.run --seconds $(FUZZ_SECONDS) \
+		$(if $(FUZZ_JOBS),--jobs $(FUZZ_JOBS)) $(FUZZ_TARGETS)
+
+test-slow: ## As root: test with DPDK 24.11 and QEMU 10, in a Debian 13 root
+	@WERROR='$(WERROR)' tests/slow/run $(PYTEST_ARGS)
+
+slow-build:
+	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' \
+		build/asan/ringwayd-test
+
 lint: ## Check format, static analysis, types and the direction of includes
 	@scripts/install-packages build test lint
 	@$(MAKE) --no-print-directory $(VENV)/.ready

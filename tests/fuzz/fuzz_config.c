@@ -1,0 +1,21 @@
+/* A configuration file, read and applied. */
+#include <string.h>
+
+#include "base/control.h"
+#include "target/config.h"
+#include "tests/fuzz/support/fuzz.h"
+#include "tests/fuzz/support/methods.h"
+
+void fuzz_one(struct input *input)
+{
+    struct error error;
+    struct config *config =
+        config_read(fuzz_write_file("config.json", input->data, input->left), &error);
+
+    control_lock();
+    if (!config || config_apply(config, &error) < 0)
+        CHECK(error.code < 0 && strstr(error.text, "config.json: line "));
+    control_unlock();
+    config_free(config);
+    methods_finish();
+}

@@ -1,0 +1,149 @@
+"""First inputs for each target. Each function named in SEEDS yields them as bytes."""
+
+import json
+import struct
+
+# The steps of support/guest.c.
+REQUEST, TURN, HOLD, END_IO, LONG, SCRIBBLE, RESTART, OPERATE, CRASH, DAMAGE_RECORD = range(10)
+
+
+def step(code, layout="", *values, queue=0):
+    return struct.pack(f"<B{layout}", code | queue << 4, *values)
+
+
+TURNS = step(TURN) * 3
+
+
+def request(header, out=0, back=1, pieces=1, indirect=False, place=0, queue=0):
+    """`header` and `out` more bytes to read, and `back` bytes to write."""
+    buffers = (place, len(header) + out, 120, back)
+    cuts = (pieces - 1, 7, indirect, pieces - 1, 40)
+    return step(REQUEST, "BHBHBBBBBB", *buffers, *cuts, len(header), queue=queue) + header
+
+
+def guests(scripts):
+    """Each script on both rings, whose positions are about to wrap."""
+    for number, script in enumerate(scripts):
+        for packed in (0, 1):
+            yield struct.pack("<BBBH", number % 4, packed | number % 2 * 2, 15, 0xFFFD) + script
+
+
+def blk_request(kind, sector=8, payload=b"", **options):
+    return request(struct.pack("<IIQ", kind, 0, sector) + payload, **options)
+
+
+def blk_requests(**options):
+    extent = struct.pack("<QII", 8, 64, 0)
+    return [
+        blk_request(0, back=16385, place=0, **options),
+        blk_request(1, out=16384, place=1, **options),
+        blk_request(4, place=2, **options),
+        blk_request(8, back=21, place=3, **options),
+        blk_request(11, payload=extent, place=4, **options),
+        blk_request(13, payload=extent, place=5, **options),
+    ]
+
+
+HELD = step(HOLD) + b"".join(blk_requests()) + TURNS + step(END_IO, "B", 2) + TURNS
+
+
+def blk():
+    layouts = ({}, {"indirect": True}, {"pieces": 4}, {"pieces": 8, "indirect": True})
+    scripts = [TURNS.join(blk_requests(**layout)) for layout in layouts]
+    scripts += [HELD + step(END_IO, "B", 128) + step(RESTART) + blk_request(4)]
+    scripts += [HELD + step(LONG, "HHB", 4097, 1, 16) * 3 + TURNS * 4]
+    for part in range(4):
+        damage = step(SCRIBBLE, "BHBH", part, 2 if part == 1 else 12, 2, 5)
+        scripts += [blk_request(0, back=513, indirect=part == 3) + damage + TURNS]
+    return guests(scripts)
+
+
+def recovery():
+    crash = step(CRASH, "H", 0)
+    scripts = [HELD + crash + TURNS + HELD + crash + crash]
+    # The header's last fields, and the first entry of each kind of record.
+    for offset in (8, 12, 14, 16, 18, 32, 34, 38):
+        scripts += [HELD + step(DAMAGE_RECORD, "HBH", offset, 2, 3) + crash + TURNS]
+    return guests(scripts)
+
+
+def call(method, /, **params):
+    return {"method": method, "params": params}
+
+
+NULL = call("bdev_null_create", name="a", num_blocks=8192, block_size=512)
+BLK = call("vhost_create_blk_controller", ctrlr="vm", dev_name="a", cpumask="[0]", readonly=False)
+UUID = "11111111-2222-3333-4444-555555555555"
+STORIES = [
+    [NULL, call("bdev_null_resize", name="a", new_size=8), call("bdev_get_bdevs", timeout=9)],
+    [
+        call("bdev_malloc_create", num_blocks=8, block_size=4096, uuid=UUID),
+        call("bdev_get_bdevs", name=UUID),
+        call("bdev_malloc_delete", name="Malloc0"),
+    ],
+    *(
+        [
+            call(f"bdev_{kind}_create", name="a", filename="disk.img", block_size=4096),
+            call(f"bdev_{kind}_rescan", name="a"),
+            call(f"bdev_{kind}_delete", name="a"),
+        ]
+        for kind in ("uring", "aio")
+    ),
+    [call("bdev_split_create", base_bdev="a", split_count=2, split_size_mb=1), NULL],
+    [
+        NULL,
+        call("bdev_split_create", base_bdev="a", split_count=3, split_size_blocks=8),
+        call("bdev_split_delete", base_bdev="a"),
+    ],
+    [
+        NULL,
+        call("bdev_enable_histogram", name="a", enable=True),
+        call("bdev_get_histogram", name="a"),
+        call("bdev_get_iostat", name="a"),
+        call("bdev_reset_iostat", name="a", mode="all"),
+    ],
+    [
+        NULL,
+        call("bdev_set_qos_group", name="g", rw_mbytes_per_sec=10),
+        call("bdev_set_qos_limit", name="a", rw_ios_per_sec=1000, group="g"),
+        call("bdev_get_qos_groups"),
+        call("bdev_delete_qos_group", name="g"),
+    ],
+    [
+        NULL,
+        BLK,
+        call("vhost_controller_set_coalescing", ctrlr="vm", delay_base_us=9, iops_threshold=900),
+        call("vhost_get_controllers", name="vm"),
+        call("vhost_get_queues", ctrlr="vm"),
+        call("vhost_move_queue", ctrlr="vm", queue=0, lcore=0),
+    ],
+    [NULL, BLK, call("bdev_null_delete", name="a"), call("vhost_delete_controller", ctrlr="vm")],
+    [call("vhost_set_balancer", period_ms=500), call("vhost_get_balancer")],
+    [
+        call("rpc_get_methods", current=True),
+        call("spdk_get_version"),
+        call("sock_set_default_impl", impl_name="posix"),
+        call("framework_get_config", name="bdev"),
+        call("framework_get_reactors"),
+        call("framework_start_init"),
+        call("framework_wait_init"),
+        call("spdk_kill_instance", sig_name="SIGKILL"),
+    ],
+]
+
+
+def rpc():
+    for story in STORIES:
+        requests = [{"jsonrpc": "2.0", "id": number} | each for number, each in enumerate(story)]
+        yield "\n".join(map(json.dumps, requests)).encode()
+    yield json.dumps([NULL, BLK | {"id": '"\\é'}, 1]).encode()
+
+
+def config():
+    for story in STORIES:
+        yield json.dumps({"subsystems": [{"subsystem": "bdev", "config": story}]}).encode()
+    text = json.dumps({"subsystems": [{"subsystem": "bdev", "config": [[NULL], NULL]}]}, indent=1)
+    yield f"\ufeff// one\n/* two */{text}".encode()
+
+
+SEEDS = {seeds.__name__: seeds for seeds in (blk, recovery, rpc, config)}
