@@ -102,7 +102,7 @@ FUZZED := $(call objects,tests/fuzz/support) $(filter-out %/target/main.o,$(TARG
 $(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(FUZZED)
 	@echo "  LD  $@"
 	@$(LINK) -fsanitize=fuzzer -Wl,--wrap=rpc_call,--wrap=kill \
-		-Wl,--wrap=bdev_aio_create,--wrap=bdev_uring_create -ljansson $(CORE_LIBS)
+		-Wl,--wrap=bdev_aio_create,--wrap=bdev_uring_create $(filter-out -lrte_%,$(DAEMON_LIBS))
 
 .PHONY: fuzz fuzz-build fuzz-programs test-slow slow-build
 fuzz-programs: $(FUZZERS)
