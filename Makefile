@@ -32,7 +32,7 @@ C_FOLDERS := base nvme bdev vhost target perf tests
 C_FILES = $(sort $(shell find $(C_FOLDERS) -name '*.[ch]' 2>/dev/null))
 LINK = $(CC) $(CFLAGS) $(CODEGEN) $(LDFLAGS) -pthread -o $@ $^
 
-.PHONY: all help demo test test-build test-programs lint format clean
+.PHONY: all help demo soak test test-build test-programs lint format clean
 .SECONDARY:
 
 all: $(BUILD)/ringwayd $(BUILD)/ringway-perf ## Build the daemon and the load generator
@@ -69,10 +69,16 @@ $(BUILD)/unit/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/libunit.a
 	@echo "  LD  $@"
 	@$(LINK) -lcmocka $(CORE_LIBS)
 
+# It replaces two members of the archive, so its own objects come first.
+$(BUILD)/lvol-simulator: $(call objects,tests/lvol/simulator) $(BUILD)/libunit.a
+	@echo "  LD  $@"
+	@$(LINK) $(CORE_LIBS)
+
+test-programs: $(BUILD)/lvol-simulator
 test-programs: $(BUILD)/ringwayd-test $(BUILD)/ringway-perf $(UNITS)
 
 test-build: ## Build all that the tests run, with and without sanitizers
-	@$(MAKE) --no-print-directory -j$(JOBS) all
+	@$(MAKE) --no-print-directory -j$(JOBS) all $(BUILD)/lvol-simulator
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' test-programs
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/tsan CFLAGS='$(SANITIZE_THREADS)' \
 		build/tsan/ringwayd-test
@@ -123,6 +129,11 @@ test-slow: ## As root: test with DPDK 24.11 and QEMU 10, in a Debian 13 root
 slow-build:
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' \
 		build/asan/ringwayd-test
+
+soak: ## Crash a simulated volume store at a million points
+	@scripts/install-packages build test
+	@$(MAKE) --no-print-directory -j$(JOBS) $(BUILD)/lvol-simulator
+	$(BUILD)/lvol-simulator 1000000
 
 lint: ## Check format, static analysis, types and the direction of includes
 	@scripts/install-packages build test lint

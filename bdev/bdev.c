@@ -49,7 +49,7 @@ struct bdev *bdev_find(const char *name, struct error *error)
     uuid_t uuid;
 
     bdev_foreach (bdev)
-        if (strcmp(bdev->name, name) == 0)
+        if (strcmp(bdev->name, name) == 0 || (bdev->alias[0] && strcmp(bdev->alias, name) == 0))
             return bdev;
     bdev = uuid_parse(name, uuid) == 0 ? find_by_uuid(uuid) : NULL;
     if (!bdev && error)
@@ -88,6 +88,7 @@ int bdev_inherit(struct bdev *layer, const struct bdev *base, struct error *erro
     layer->physical_block_size = base->physical_block_size;
     layer->numa_nodes = base->numa_nodes;
     layer->read_only = base->read_only;
+    layer->on_volume = base->on_volume;
     return 0;
 }
 
@@ -196,10 +197,15 @@ int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error)
     struct bdev_user *other = TAILQ_FIRST(&bdev->users);
 
     ASSERT(!user->bdev);
+    if (other && other->give_way) {
+        other->give_way(other);
+        other = TAILQ_FIRST(&bdev->users);
+    }
     if (other && (user->claim == BDEV_CLAIM_EXCLUSIVE || other->claim != user->claim))
         return fail(error, -EBUSY, "bdev '%s' is claimed by %s; delete that first", bdev->name,
                     other->name);
     user->bdev = bdev;
+    bdev->was_opened = true;
     TAILQ_INSERT_TAIL(&bdev->users, user, link);
     return 0;
 }

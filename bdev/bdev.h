@@ -60,6 +60,8 @@ struct bdev_user {
     void (*removed)(struct bdev_user *user);
     /* Optional. The bdev has grown. */
     void (*resized)(struct bdev_user *user);
+    /* Optional. Another user wants the bdev. May call bdev_close(). */
+    void (*give_way)(struct bdev_user *user);
 
     struct bdev *bdev; /* set while it is open */
     TAILQ_ENTRY(bdev_user) link;
@@ -75,9 +77,12 @@ struct bdev {
     struct bdev_limits limits;
     uint32_t physical_block_size; /* 0: the same as block_size */
     uint64_t numa_nodes;          /* a bit for the node that the drive is on; 0 when unknown */
+    bool on_volume;               /* a logical volume, or built on one */
+    char alias[NAME_BYTES];       /* a second name, with a slash, or empty. It may change */
 
     /* Set by bdev_register(). */
     bool has_limits;
+    bool was_opened;
     struct bdev_qos *qos;          /* NULL until it is first given a rate limit */
     struct bdev_stats *stats;      /* one for each reactor */
     struct splitter_share *shares; /* likewise, with has_limits */
@@ -113,7 +118,7 @@ void bdev_remove(struct bdev *bdev);
 /* Refuses to shrink. */
 int bdev_grow(struct bdev *bdev, uint64_t size, struct error *error);
 
-/* By name or UUID. NULL, with `error` filled unless it is NULL, when there is none. */
+/* By name, alias or UUID. NULL, with `error` filled unless it is NULL, when there is none. */
 struct bdev *bdev_find(const char *name, struct error *error);
 
 int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error);

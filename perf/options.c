@@ -70,6 +70,8 @@ static const struct flag flags[] = {
     {"cpumask", 'm', COMMAND_BDEV, VALUE_CPUS, FIELD(cpus), 0, 0,
      "one reactor on each of these CPUs, such as 0x3 or [0,2-3]"},
     {"split", 0, COMMAND_BDEV, VALUE_NUMBER, FIELD(split), 1, 1024, "split the bdev into N disks"},
+    {"volume", 0, COMMAND_BDEV, VALUE_NUMBER, FIELD(volume_depth), 1, 1000,
+     "drive a full logical volume of N layers, on null or malloc"},
     {"queues", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(queues), 1, 256, "queues of each VM (1)"},
     {"ring-size", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(ring_size), 4, MAX_RING_SIZE,
      "descriptors in a ring (128, or what the depth needs)"},

@@ -53,7 +53,8 @@ struct options {
     bool hugepages;
 
     /* bdev */
-    uint64_t split; /* 0: no split layer */
+    uint64_t split;        /* 0: no split layer */
+    uint64_t volume_depth; /* 0: no volume */
 };
 
 /* Parses the arguments from the command's name on. With `help` set, nothing else is valid. */

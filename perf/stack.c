@@ -1,8 +1,10 @@
 #include "perf/stack.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "bdev/file.h"
+#include "bdev/lvol.h"
 #include "bdev/memory.h"
 #include "bdev/split.h"
 
@@ -43,6 +45,8 @@ static int create_base(const struct options *options, struct bdev **bdev, struct
             continue;
         if (kind->create_in_memory)
             return create_in_memory(kind, argument, bdev, error);
+        if (options->volume_depth)
+            return fail(error, -EINVAL, "--volume needs null or malloc: it would destroy a file");
         struct bdev_file_options file = {
             .name = kind->name,
             .path = argument,
@@ -55,9 +59,40 @@ static int create_base(const struct options *options, struct bdev **bdev, struct
                 spec);
 }
 
+/* Each layer owns an equal share of the clusters. The rest of the store is for copies of them. */
+static int create_volume(struct bdev **disk, unsigned depth, struct error *error)
+{
+    static char block[SECTOR_BYTES];
+    struct lvol_store *store;
+    struct lvol *lvol, *snapshot;
+    char name[16];
+
+    int rc = lvol_store_create(*disk, &(struct lvol_store_options){"perf"}, &store, error);
+    if (rc < 0)
+        return rc;
+
+    uint32_t clusters = MAX(lvol_store_space(store).total / 2, 1);
+    struct lvol_options volume = {"volume", clusters * LVOL_DEFAULT_CLUSTER_BYTES};
+    if ((rc = lvol_create(store, &volume, &lvol, error)) < 0)
+        return rc;
+    *disk = &lvol->bdev;
+    for (unsigned layer = 0; rc == 0 && layer < depth; layer++) {
+        snprintf(name, sizeof(name), "layer%u", layer);
+        if (layer)
+            rc = lvol_snapshot(lvol, name, &snapshot, error);
+        for (uint32_t index = layer; rc == 0 && index < clusters; index += depth)
+            if ((rc = bdev_io_wait(*disk, BDEV_WRITE, 0, index * LVOL_DEFAULT_CLUSTER_BYTES,
+                                   sizeof(block), block)) < 0)
+                error_format(error, rc, "cannot fill the volume");
+    }
+    return rc;
+}
+
 int stack_create(const struct options *options, struct bdev **disks, struct error *error)
 {
     int rc = create_base(options, &disks[0], error);
+    if (rc == 0 && options->volume_depth)
+        rc = create_volume(&disks[0], options->volume_depth, error);
     if (rc < 0 || !options->split)
         return rc;
 
@@ -77,6 +112,8 @@ void stack_destroy(struct bdev **disks)
         base = bdev_split_info(base).base;
         bdev_split_delete(base, &error);
     }
+    if (base && base->ops == &lvol_ops)
+        base = lvol_of(base)->store->base;
     if (base)
         bdev_remove(base);
 }

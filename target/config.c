@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "target/methods/examine.h"
 #include "target/rpc/method.h"
 #include "target/rpc/scanner.h"
 
@@ -94,8 +95,10 @@ static int walk_calls(const struct config *config, json_t *calls, bool apply, st
             return bad_shape(config, calls, "a list of {\"method\": ..., \"params\": ...}", error);
         if (!rpc_parse(call, error, REQUIRED("method", &method), OPTIONAL("params", &params)))
             return fail_at(config, call, error);
-        if (!apply)
+        if (!apply) {
+            examine_foresee(method, params);
             continue;
+        }
 
         json_t *result = rpc_call(method, params, error);
         if (!result) {
@@ -224,6 +227,7 @@ void config_free(struct config *config)
 {
     if (!config)
         return;
+    examine_forget();
     json_decref(config->root);
     pages_free(config->text, JSON_TEXT_BYTES_MAX + 2);
     free(config->path);

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from ringway.client import Client
+from ringway.commands.volume import volume
 from ringway.connection import DEFAULT_SOCKET, DEFAULT_TIMEOUT, SOCKET_VARIABLE
 from ringway.errors import RingwayError, RpcError
 
@@ -50,6 +51,9 @@ def main(ctx: click.Context, socket: str | None, timeout: float) -> None:
     if math.isnan(timeout):
         raise click.BadParameter("give a number of seconds", param_hint="--timeout")
     ctx.obj = ctx.with_resource(Client(socket, timeout))
+
+
+main.add_command(volume)
 
 
 @main.command()

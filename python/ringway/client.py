@@ -4,13 +4,14 @@ from typing import TypeVar
 
 from ringway.methods.bdev import BdevMethods
 from ringway.methods.framework import FrameworkMethods
+from ringway.methods.lvol import LvolMethods
 from ringway.methods.qos import QosMethods
 from ringway.methods.vhost import VhostMethods
 
 _Self = TypeVar("_Self", bound="Client")
 
 
-class Client(BdevMethods, QosMethods, VhostMethods, FrameworkMethods):
+class Client(BdevMethods, LvolMethods, QosMethods, VhostMethods, FrameworkMethods):
     """A connection to ringwayd. Methods have their RPC names, and `call` reaches any other."""
 
     def __enter__(self: _Self) -> _Self:

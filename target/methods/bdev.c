@@ -1,5 +1,6 @@
 /* Methods about bdevs of any kind. */
 #include "base/clock.h"
+#include "target/methods/examine.h"
 #include "target/methods/kinds.h"
 
 static struct bdev_kind *kinds;
@@ -63,6 +64,7 @@ json_t *delete_bdev_of_kind(json_t *params, const struct bdev_ops *ops, struct e
 json_t *announce_bdev(struct bdev *bdev)
 {
     apply_pending_split(bdev);
+    examine_new_bdev(bdev);
     return json_string(bdev->name);
 }
 
@@ -70,9 +72,12 @@ void save_bdevs(json_t *calls)
 {
     struct bdev *bdev;
 
-    bdev_foreach (bdev)
+    save_examine_options(calls);
+    bdev_foreach (bdev) {
         if (kind_of(bdev)->save)
             kind_of(bdev)->save(bdev, calls);
+        save_examine(bdev, calls);
+    }
     save_pending_splits(calls);
     save_limits(calls);
 }
@@ -81,6 +86,7 @@ static json_t *describe(const struct bdev *bdev)
 {
     const struct bdev_kind *kind = kind_of(bdev);
     json_t *specific = json_object(), *users = json_array();
+    json_t *alias = bdev->alias[0] ? json_string(bdev->alias) : uuid_to_json(bdev->uuid);
     struct bdev_user *user;
     int writable = !bdev->read_only;
 
@@ -91,13 +97,12 @@ static json_t *describe(const struct bdev *bdev)
 
     json_t *types = json_pack("{sb sb sb sb sb}", "read", 1, "write", writable, "unmap", writable,
                               "flush", 1, "write_zeroes", writable);
-    json_t *description =
-        json_pack("{ss s[o] ss si si sI so sb so sb so so}", "name", bdev->name, "aliases",
-                  uuid_to_json(bdev->uuid), "product_name", bdev->ops->product, "block_size",
-                  bdev->block_size, "physical_block_size", bdev->physical_block_size, "num_blocks",
-                  (json_int_t)(bdev->size / bdev->block_size), "uuid", uuid_to_json(bdev->uuid),
-                  "claimed", !TAILQ_EMPTY(&bdev->users), "claimed_by", users, "zoned", 0,
-                  "supported_io_types", types, "driver_specific", specific);
+    json_t *description = json_pack(
+        "{ss s[o] ss si si sI so sb so sb so so}", "name", bdev->name, "aliases", alias,
+        "product_name", bdev->ops->product, "block_size", bdev->block_size, "physical_block_size",
+        bdev->physical_block_size, "num_blocks", (json_int_t)(bdev->size / bdev->block_size),
+        "uuid", uuid_to_json(bdev->uuid), "claimed", !TAILQ_EMPTY(&bdev->users), "claimed_by",
+        users, "zoned", 0, "supported_io_types", types, "driver_specific", specific);
     describe_limits(bdev, description);
     return description;
 }

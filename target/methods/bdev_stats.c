@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/base64.h"
 #include "base/clock.h"
 #include "target/methods/kinds.h"
 
@@ -143,19 +144,9 @@ RPC_METHOD(bdev_enable_histogram)
 
 static json_t *to_base64(const struct histogram *histogram)
 {
-    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    const uint8_t *bytes = (const uint8_t *)histogram->buckets;
-    char text[howmany(sizeof(histogram->buckets), 3) * 4], *next = text;
+    char text[howmany(sizeof(histogram->buckets), 3) * 4];
 
-    for (size_t i = 0; i < sizeof(histogram->buckets); i += 3) {
-        size_t count = MIN(3, sizeof(histogram->buckets) - i);
-        uint32_t group = 0;
-
-        for (size_t j = 0; j < count; j++)
-            group |= (uint32_t)bytes[i + j] << (16 - 8 * j);
-        for (size_t j = 0; j < 4; j++)
-            *next++ = j <= count ? digits[group >> (18 - 6 * j) & 63] : '=';
-    }
+    base64_encode(histogram->buckets, sizeof(histogram->buckets), text);
     return json_stringn(text, sizeof(text));
 }
 

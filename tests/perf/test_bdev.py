@@ -29,6 +29,15 @@ def test_verified_io(tmp_path, kind, flags, disks):
     assert min(total["reads"], total["flushes"], total["blocks_read_back"]) > 0
 
 
+def test_verified_io_on_a_volume(tmp_path):
+    flags = [*tool.VERIFIED_MIX, "--count=1001", f"--cpumask={str(CPUS).replace(' ', '')}"]
+    total = tool.result("bdev", "malloc:24M", "--volume=3", *flags)["total"]
+    assert total["ios"] == 1001
+    assert total["blocks_read_back"] > 0
+    disk = tool.blank_file(tmp_path / "disk")
+    assert "would destroy" in tool.failure("bdev", f"uring:{disk}", "--volume=1")
+
+
 def test_the_mix_follows_the_shares_and_the_seed():
     def mix(seed):
         flags = ["--count=100000", "--read-percent=70", "--flush-percent=10", f"--seed={seed}"]

@@ -43,11 +43,40 @@ class Checked:
         return call
 
 
+def call_volume_methods(client):
+    client.bdev_malloc_create("drive", 4096, 4096)
+    client.bdev_lvol_create_lvstore("drive", "first")
+    client.bdev_lvol_rename_lvstore("first", "pool")
+    client.bdev_lvol_grow_lvstore("pool")
+    client.bdev_lvol_create("pool", "spare", 1)
+    client.bdev_lvol_set_read_only("pool/spare")
+    client.bdev_lvol_start_import("pool", "image", MIB)
+    client.bdev_lvol_write("pool/image", 0, b"x" * 4096)
+    client.bdev_lvol_finish_import("pool/image")
+    client.bdev_lvol_rename("pool/image", "vm")
+    client.bdev_lvol_snapshot("pool/vm", "snap")
+    client.bdev_lvol_clone("pool/snap", "clone")
+    client.bdev_lvol_decouple_parent("pool/clone")
+    client.bdev_lvol_inflate("pool/clone")
+    client.bdev_lvol_resize("pool/clone", 2)
+    client.bdev_lvol_delete("pool/spare")
+    client.bdev_lvol_close_lvstore("pool")
+    assert client.bdev_lvol_check_lvstore("drive")["volumes"] == 3
+    client.bdev_examine("drive")
+    assert client.bdev_lvol_get_extents("pool/clone")[0]["length"] == MIB
+    assert client.bdev_lvol_read("pool/clone", 0, 4096) == b"x" * 4096
+    assert len(client.bdev_lvol_get_lvols()) == 3
+    assert client.bdev_lvol_get_lvstores()[0]["free_clusters"] == 9
+    client.bdev_lvol_delete_lvstore("pool")
+    client.bdev_malloc_delete("drive")
+
+
 def test_every_typed_method(start_rig):
     rig = start_rig("--wait-for-rpc")
     client = Checked(rig.daemon.client)
     client.framework_start_init()
     client.framework_wait_init()
+    call_volume_methods(client)
     assert client.bdev_null_create("null", 8, 512, physical_block_size=4096) == "null"
     assert client.bdev_malloc_create("ram", 2048, 512) == "ram"
     assert client.bdev_uring_create("uring", rig.file("u", MIB), block_size=4096) == "uring"

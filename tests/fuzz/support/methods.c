@@ -29,7 +29,8 @@ static const char allowed[] =
     " bdev_reset_iostat bdev_enable_histogram bdev_get_histogram bdev_set_qos_limit"
     " bdev_set_qos_group bdev_delete_qos_group bdev_get_qos_groups vhost_create_blk_controller"
     " vhost_get_controllers vhost_delete_controller vhost_controller_set_coalescing"
-    " vhost_get_queues vhost_move_queue vhost_set_balancer vhost_get_balancer ";
+    " vhost_get_queues vhost_move_queue vhost_set_balancer vhost_get_balancer"
+    " bdev_set_options ";
 
 int __wrap_kill(pid_t pid, int number)
 {
@@ -159,6 +160,7 @@ static void clear(void)
         json_decref(must_call("bdev_split_delete", json_pack("{sO}", "base_bdev", base)));
     }
     json_decref(pending);
+    json_decref(must_call("bdev_set_options", json_pack("{sb}", "bdev_auto_examine", 1)));
     balancer_set_period(BALANCER_PERIOD_DEFAULT_MS);
 }
 

@@ -1,0 +1,90 @@
+/* The store's own I/O. */
+#include <string.h>
+
+#include "base/log.h"
+#include "bdev/lvol/internal.h"
+
+static void transfer_done(struct bdev_io *io)
+{
+    struct lvol_batch *batch = container_of(io, struct lvol_transfer, io)->batch;
+
+    batch->status = batch->status ?: io->status;
+    if (--batch->running == 0)
+        event_signal(&batch->done);
+}
+
+static void submit_all(void *argument)
+{
+    struct lvol_batch *batch = argument;
+
+    batch->running = batch->count;
+    for (unsigned i = 0; i < batch->count; i++)
+        bdev_submit(batch->base, &batch->transfers[i].io);
+}
+
+int lvol_batch_wait(struct lvol_batch *batch)
+{
+    if (batch->count && !batch->status) {
+        batch->done = (struct event){0};
+        reactor_call(reactors[0], submit_all, batch);
+        reactor_await(&batch->done);
+    }
+    batch->count = 0;
+    return batch->status;
+}
+
+void lvol_batch_add(struct lvol_batch *batch, enum bdev_op op, uint64_t offset, uint64_t length,
+                    void *buffer)
+{
+    if (batch->count) {
+        struct lvol_transfer *last = &batch->transfers[batch->count - 1];
+
+        if (last->io.op == op && last->io.offset + last->io.length == offset &&
+            (!buffer || (char *)last->iov.iov_base + last->io.length == buffer)) {
+            last->iov.iov_len = last->io.length += length;
+            return;
+        }
+    }
+    if (batch->count == ARRAY_SIZE(batch->transfers))
+        lvol_batch_wait(batch);
+
+    struct lvol_transfer *transfer = &batch->transfers[batch->count++];
+    *transfer = (struct lvol_transfer){.io = {.op = op,
+                                              .flags = BDEV_INTERNAL,
+                                              .iov = &transfer->iov,
+                                              .iov_count = buffer ? 1 : 0,
+                                              .offset = offset,
+                                              .length = length,
+                                              .done = transfer_done},
+                                       .iov = {buffer, length},
+                                       .batch = batch};
+}
+
+int lvol_fail_store(struct lvol_store *store, int rc, const char *what)
+{
+    if (rc == 0)
+        return 0;
+    if (!store->failed)
+        log_error("store '%s' has failed: %s on bdev '%s': %s. It allocates and changes nothing "
+                  "until it is opened again",
+                  store->catalog.name, what, store->base->name, strerror(-rc));
+    store_relaxed(&store->failed, true);
+    return -EIO;
+}
+
+int lvol_flush(struct lvol_store *store, enum lvol_flush purpose)
+{
+    int rc = lvol_flush_base(store->base, purpose);
+
+    if (rc < 0)
+        store_relaxed(&store->flush_failed, true);
+    return lvol_fail_store(store, rc, "a flush");
+}
+
+int lvol_write_metadata(struct lvol_store *store, uint64_t offset, uint64_t length, void *data)
+{
+    int rc =
+        bdev_io_wait(store->base, data ? BDEV_WRITE : BDEV_WRITE_ZEROES, 0, offset, length, data);
+
+    return lvol_fail_store(store, rc, "a write of metadata");
+}

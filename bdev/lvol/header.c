@@ -1,0 +1,155 @@
+/*
+ * The superblock and the catalog, each in two copies.
+ *
+ * A commit writes one catalog, flushes, and then writes the other. So a copy that is torn has a
+ * whole neighbour, and a copy that rots later has an equal one. Falling back never undoes a change
+ * that was acknowledged, or that the table depends on.
+ */
+#include <string.h>
+
+#include "base/crc32c.h"
+#include "bdev/lvol/internal.h"
+
+static int read_copy(struct lvol_store *store, uint64_t offset, uint64_t bytes, void *to)
+{
+    memset(to, 0, LVOL_SECTOR);
+    return bdev_io_wait(store->base, BDEV_READ, 0, offset, bytes, to);
+}
+
+static int refuse_newer(const struct lvol_store *store, const char *what, uint64_t value,
+                        struct error *error)
+{
+    return fail(error, -EPROTONOSUPPORT,
+                "the store on bdev '%s' has a newer format (%s %lu); upgrade Ringway",
+                store->base->name, what, value);
+}
+
+int lvol_read_super(struct lvol_store *store, struct error *error)
+{
+    const struct lvol_super *super = (void *)store->buffer;
+    const struct bdev *base = store->base;
+    unsigned marked = 0, whole = 0;
+    int read_failure = 0;
+
+    for (int copy = 0; copy < 2 && base->size >= 2 * LVOL_PAGE && base->block_size <= LVOL_PAGE;
+         copy++) {
+        int rc = read_copy(store, copy * LVOL_PAGE, LVOL_PAGE, store->buffer);
+        bool has_magic = rc == 0 && memcmp(super->magic, LVOL_SUPER_MAGIC, LVOL_MAGIC_BYTES) == 0;
+
+        read_failure = read_failure ?: rc;
+        marked += has_magic;
+        if (!has_magic || super->crc != lvol_sector_crc(super)) {
+            store->bad_super = copy;
+            continue;
+        }
+        if (super->version > LVOL_VERSION)
+            return refuse_newer(store, "version", super->version, error);
+        if (whole++ && memcmp(super, &store->super, sizeof(*super)) != 0)
+            return fail(error, -EUCLEAN, "the two superblocks on bdev '%s' differ", base->name);
+        store->super = *super;
+    }
+    if (!marked && read_failure)
+        return fail(error, read_failure, "cannot read the start of bdev '%s'", base->name);
+    if (!marked)
+        return fail(error, -ENOENT, "bdev '%s' holds no store", base->name);
+    if (!whole || store->super.version == 0 || !lvol_geometry_is_valid(&store->super))
+        return fail(error, -EUCLEAN, "both superblocks on bdev '%s' are damaged", base->name);
+    if (store->super.block_size < base->block_size)
+        return fail(error, -EINVAL, "the store on bdev '%s' needs a block_size of at most %u",
+                    base->name, store->super.block_size);
+    store->layout = lvol_layout_of(&store->super);
+    return 0;
+}
+
+int lvol_write_super(struct lvol_store *store, unsigned copy)
+{
+    store->super.crc = lvol_sector_crc(&store->super);
+    memset(store->buffer, 0, LVOL_PAGE);
+    memcpy(store->buffer, &store->super, sizeof(store->super));
+    return lvol_write_metadata(store, copy * LVOL_PAGE, LVOL_PAGE, store->buffer);
+}
+
+uint32_t lvol_layers_max(const struct lvol_store *store)
+{
+    return (store->super.catalog_bytes - sizeof(struct lvol_catalog)) / sizeof(struct lvol_record);
+}
+
+static uint64_t catalog_offset(const struct lvol_store *store, unsigned copy)
+{
+    return 2 * LVOL_PAGE + copy * store->super.catalog_bytes;
+}
+
+static size_t catalog_length(const struct lvol_catalog *catalog)
+{
+    return sizeof(*catalog) + catalog->record_count * sizeof(struct lvol_record);
+}
+
+static uint32_t catalog_crc(const struct lvol_catalog *catalog)
+{
+    size_t start = offsetof(struct lvol_catalog, record_count);
+
+    return crc32c(0, (const char *)catalog + start, catalog_length(catalog) - start);
+}
+
+/* NULL unless it is whole. */
+static const struct lvol_catalog *read_catalog_copy(struct lvol_store *store, unsigned copy)
+{
+    struct lvol_catalog *catalog = (void *)(store->buffer + copy * LVOL_REGION_BYTES_MAX);
+    uint64_t offset = catalog_offset(store, copy);
+
+    if (read_copy(store, offset, LVOL_PAGE, catalog) < 0 ||
+        memcmp(catalog->magic, LVOL_CATALOG_MAGIC, LVOL_MAGIC_BYTES) != 0 ||
+        uuid_compare(catalog->uuid, store->super.uuid) != 0 ||
+        catalog->record_count > lvol_layers_max(store))
+        return NULL;
+
+    uint64_t rest = align_up(catalog_length(catalog), LVOL_PAGE) - LVOL_PAGE;
+    if (rest && read_copy(store, offset + LVOL_PAGE, rest, (char *)catalog + LVOL_PAGE) < 0)
+        return NULL;
+    return catalog->crc == catalog_crc(catalog) ? catalog : NULL;
+}
+
+int lvol_read_catalog(struct lvol_store *store, const struct lvol_record **records,
+                      struct error *error)
+{
+    const struct lvol_catalog *first = read_catalog_copy(store, 0);
+    const struct lvol_catalog *second = read_catalog_copy(store, 1);
+    const struct lvol_catalog *newest =
+        !first || (second && second->generation > first->generation) ? second : first;
+
+    if (!newest)
+        return fail(error, -EUCLEAN, "both catalogs on bdev '%s' are damaged or unreadable",
+                    store->base->name);
+    if (!first || !second || first->generation != second->generation)
+        store->stale_copy = newest == first;
+    if (newest->features_to_read)
+        return refuse_newer(store, "features", newest->features_to_read, error);
+    store->catalog = *newest;
+    *records = (const void *)(newest + 1);
+    return 0;
+}
+
+int lvol_commit(struct lvol_store *store)
+{
+    struct lvol_catalog *catalog = (void *)store->buffer;
+    struct lvol_record *record = (void *)(catalog + 1);
+    uint64_t bytes = align_up(catalog_length(&store->catalog), LVOL_PAGE);
+    /* The only whole copy must be the last to be touched. */
+    unsigned first = store->stale_copy == 1;
+    int rc;
+
+    ASSERT(!store->failed && bytes <= store->super.catalog_bytes);
+    store->catalog.generation++;
+    memset(catalog, 0, bytes);
+    *catalog = store->catalog;
+    lvol_foreach (store, lvol)
+        *record++ = lvol->record;
+    catalog->crc = catalog_crc(catalog);
+
+    if ((rc = lvol_write_metadata(store, catalog_offset(store, first), bytes, catalog)) < 0 ||
+        (rc = lvol_flush(store, LVOL_FLUSH_FIRST_CATALOG)) < 0 ||
+        (rc = lvol_write_metadata(store, catalog_offset(store, !first), bytes, catalog)) < 0)
+        return rc;
+    store->stale_copy = -1;
+    return lvol_flush(store, LVOL_FLUSH_SECOND_CATALOG);
+}

@@ -1,0 +1,186 @@
+/* The layers of a store in memory. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bdev/lvol/internal.h"
+
+/* A hole is read by clearing the buffer on the reactor, so large reads are spread over turns. */
+#define MAX_TRANSFER_BYTES MIB
+
+struct lvol *lvol_layer_new(struct lvol_store *store, const struct lvol_record *record)
+{
+    struct lvol *lvol = must_alloc(sizeof(*lvol));
+
+    lvol->store = store;
+    lvol->record = *record;
+    lvol_map_grow(&lvol->map, lvol_clusters_for(store, record->size));
+    return lvol;
+}
+
+void lvol_layer_free(struct lvol *lvol)
+{
+    lvol_map_free(&lvol->map);
+    free(lvol);
+}
+
+/* Where the layer is, or would be. */
+static uint32_t place_of(const struct lvol_store *store, uint32_t id)
+{
+    uint32_t low = 0, high = store->catalog.record_count;
+
+    while (low < high) {
+        uint32_t middle = (low + high) / 2;
+
+        if (store->layers[middle]->record.id < id)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+struct lvol *lvol_layer_find(const struct lvol_store *store, uint32_t id)
+{
+    uint32_t place = place_of(store, id);
+
+    if (place == store->catalog.record_count || store->layers[place]->record.id != id)
+        return NULL;
+    return store->layers[place];
+}
+
+void lvol_layer_insert(struct lvol *lvol)
+{
+    struct lvol_store *store = lvol->store;
+    uint32_t place = place_of(store, lvol->record.id);
+
+    ASSERT(store->catalog.record_count < lvol_layers_max(store));
+    memmove(&store->layers[place + 1], &store->layers[place],
+            (store->catalog.record_count++ - place) * sizeof(lvol));
+    store->layers[place] = lvol;
+}
+
+void lvol_layer_remove(struct lvol *lvol)
+{
+    struct lvol_store *store = lvol->store;
+    uint32_t place = place_of(store, lvol->record.id);
+
+    ASSERT(store->layers[place] == lvol);
+    lvol_set_parent(lvol, NULL);
+    memmove(&store->layers[place], &store->layers[place + 1],
+            (--store->catalog.record_count - place) * sizeof(lvol));
+}
+
+void lvol_set_parent(struct lvol *lvol, struct lvol *parent)
+{
+    if (lvol->parent)
+        lvol->parent->children--;
+    if (parent)
+        parent->children++;
+    lvol->parent = parent;
+    lvol->record.parent = parent ? parent->record.id : 0;
+}
+
+struct lvol *lvol_origin(const struct lvol *lvol)
+{
+    struct lvol *origin = lvol->parent;
+
+    while (origin && origin->record.flags & LVOL_HIDDEN)
+        origin = origin->parent;
+    return origin;
+}
+
+static bool is_certain(const struct lvol *lvol, uint32_t index)
+{
+    return !lvol->store->in_doubt || lvol_map_entry(&lvol->map, index) & LVOL_IN_PLACE;
+}
+
+uint64_t lvol_next_extent(const struct lvol *lvol, uint64_t *offset, bool *certain)
+{
+    const struct lvol_store *store = lvol->store;
+    uint32_t index = *offset >> store->layout.shift;
+    uint32_t end = lvol_clusters_for(store, lvol->record.size);
+
+    if (*offset >= lvol->record.size || (!store->in_doubt && !lvol_map_next(&lvol->map, &index)))
+        return 0;
+    *offset = MAX(*offset, lvol_offset_of(store, index));
+    *certain = is_certain(lvol, index);
+    while (index < end && is_certain(lvol, index) == *certain &&
+           (!*certain || lvol_map_entry(&lvol->map, index)))
+        index++;
+    return MIN(lvol_offset_of(store, index), lvol->record.size) - *offset;
+}
+
+/* In a read-only store no write gets this far, and the flag tells what is certain in a salvage. */
+uint32_t lvol_own_entry(const struct lvol *lvol, uint32_t cluster)
+{
+    bool frozen = lvol->record.flags & (LVOL_READ_ONLY | LVOL_HIDDEN);
+
+    return frozen && !lvol->store->read_only ? cluster : cluster | LVOL_IN_PLACE;
+}
+
+enum lvol_clear lvol_clear_of(const struct lvol *lvol)
+{
+    return lvol->record.clear ?: lvol->store->catalog.clear;
+}
+
+void lvol_set_alias(struct lvol *lvol)
+{
+    snprintf(lvol->bdev.alias, sizeof(lvol->bdev.alias), "%s/%s", lvol->store->catalog.name,
+             lvol->record.name);
+}
+
+int lvol_register(struct lvol *lvol, struct error *error)
+{
+    const struct lvol_store *store = lvol->store;
+    struct bdev *bdev = &lvol->bdev;
+    char name[UUID_STR_LEN];
+    int rc = bdev_inherit(bdev, store->base, error);
+
+    if (rc < 0)
+        return rc;
+    bdev->ops = &lvol_ops;
+    bdev->size = lvol->record.size;
+    bdev->block_size = store->super.block_size;
+    bdev->physical_block_size = MAX(bdev->physical_block_size, bdev->block_size);
+    bdev->physical_block_size = MIN(bdev->physical_block_size, store->super.cluster_bytes);
+    bdev->read_only = store->read_only || lvol->record.flags & LVOL_READ_ONLY;
+    bdev->on_volume = true;
+    bdev->limits = (struct bdev_limits){.boundary_bytes = store->super.cluster_bytes,
+                                        .max_transfer_bytes = MAX_TRANSFER_BYTES};
+    lvol_set_alias(lvol);
+    uuid_unparse_lower(lvol->record.uuid, name);
+    if ((rc = bdev_register(bdev, name, lvol->record.uuid, error)) < 0)
+        return rc;
+    lvol->registered = true;
+    lvol->importer = (struct bdev_user){.name = "an unfinished import", .removed = bdev_close};
+    return lvol->record.flags & LVOL_IMPORTING ? bdev_open(bdev, &lvol->importer, error) : 0;
+}
+
+int lvol_check_name(const char *what, const char *name, struct error *error)
+{
+    if (strnlen(name, LVOL_NAME_BYTES) == LVOL_NAME_BYTES)
+        return fail(error, -EINVAL, "'%.64s' is too long for a %s name: the limit is %d bytes",
+                    name, what, LVOL_NAME_BYTES - 1);
+    return name_check(what, name, error);
+}
+
+int lvol_check_space(const struct lvol_store *store, uint32_t clusters, struct error *error)
+{
+    uint32_t available = lvol_store_space(store).free;
+
+    if (clusters > available)
+        return fail(error, -ENOSPC,
+                    "store '%s' has %u free clusters of %u bytes, and this needs %u",
+                    store->catalog.name, available, store->super.cluster_bytes, clusters);
+    return 0;
+}
+
+int lvol_check_whole(const struct lvol *lvol, struct error *error)
+{
+    if (lvol->record.flags & LVOL_IMPORTING)
+        return fail(error, -EBUSY,
+                    "volume '%s' is an unfinished import; if that was interrupted, delete it",
+                    lvol->bdev.alias);
+    return 0;
+}

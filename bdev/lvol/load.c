@@ -1,0 +1,240 @@
+/* Reading a store: the same way after a crash as after a clean stop. It writes nothing. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "bdev/lvol/internal.h"
+
+void lvol_note_damage(struct lvol_findings *findings, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    if (findings->damage_count < LVOL_FINDINGS_KEPT)
+        vsnprintf(findings->damage[findings->damage_count], sizeof(findings->damage[0]), format,
+                  arguments);
+    va_end(arguments);
+    findings->damage_count++;
+}
+
+static const char *find_fault(const struct lvol_store *store, const struct lvol_record *record,
+                              uint32_t previous_id)
+{
+    const struct lvol *parent = lvol_layer_find(store, record->parent);
+    struct error ignored;
+
+    if (record->id <= previous_id || record->id >= store->catalog.next_id)
+        return "its id is out of order";
+    if (record->size == 0 || record->size % store->super.block_size ||
+        record->size > LVOL_VOLUME_CLUSTERS_MAX << store->layout.shift)
+        return "its size is impossible";
+    if (record->flags & ~LVOL_KNOWN_FLAGS)
+        return "it has unknown flags";
+    if (record->parent &&
+        (!parent || !(parent->record.flags & LVOL_READ_ONLY) || parent->record.size > record->size))
+        return "its parent is missing, writable or larger";
+    if (record->name[LVOL_NAME_BYTES - 1] ||
+        (!(record->flags & LVOL_HIDDEN) &&
+         (uuid_is_null(record->uuid) || lvol_check_name("volume", record->name, &ignored) < 0)))
+        return "its name or UUID is impossible";
+    return NULL;
+}
+
+static void load_layers(struct lvol_store *store, const struct lvol_record *records, uint32_t count,
+                        struct lvol_findings *findings)
+{
+    uint32_t previous_id = 0;
+
+    store->layers = must_alloc(lvol_layers_max(store) * sizeof(*store->layers));
+    store->catalog.record_count = 0;
+    for (const struct lvol_record *record = records; record < records + count; record++) {
+        const char *fault = find_fault(store, record, previous_id);
+
+        if (fault) {
+            lvol_note_damage(findings, "the catalog has layer %u, but %s", record->id, fault);
+            continue;
+        }
+
+        struct lvol *lvol = lvol_layer_new(store, record);
+        lvol_set_parent(lvol, lvol_layer_find(store, record->parent));
+        lvol_layer_insert(lvol);
+        previous_id = record->id;
+        findings->volumes += !(record->flags & LVOL_HIDDEN);
+    }
+}
+
+/* A second superblock alone may be all that mkfs left of a store. Mending would ruin its work. */
+static int refuse_overwritten(struct lvol_store *store, struct error *error)
+{
+    const char *what;
+
+    if (store->bad_super != 0 || lvol_recognise(store, &what, error) < 0 || !what ||
+        what == lvol_own_signature)
+        return 0;
+    return fail(error, -ENOENT, "bdev '%s' holds %s, over the remains of a store",
+                store->base->name, what);
+}
+
+static int load_header(struct lvol_store *store, const struct lvol_record **records,
+                       struct error *error)
+{
+    const struct lvol_catalog *catalog = &store->catalog;
+    int rc;
+
+    if ((rc = lvol_read_super(store, error)) < 0 || (rc = refuse_overwritten(store, error)) < 0)
+        return rc;
+    /* A killed process may have left its last writes in the drive's cache. */
+    if ((rc = lvol_flush_base(store->base, LVOL_FLUSH_OPEN)) < 0 && !store->read_only)
+        return fail(error, rc, "cannot flush bdev '%s'", store->base->name);
+    if ((rc = lvol_read_catalog(store, records, error)) < 0)
+        return rc;
+    if (lvol_check_name("store", catalog->name, error) < 0 || !catalog->cluster_count ||
+        lvol_clusters_in(&store->layout, lvol_offset_of(store, catalog->cluster_count)) !=
+            catalog->cluster_count)
+        return fail(error, -EUCLEAN, "the catalog on bdev '%s' has an impossible name or size",
+                    store->base->name);
+    return 0;
+}
+
+static int load_rest(struct lvol_store *store, const struct lvol_record *records,
+                     struct lvol_findings *findings, struct error *error)
+{
+    uint64_t bytes = lvol_offset_of(store, store->catalog.cluster_count);
+
+    snprintf(findings->store_name, sizeof(findings->store_name), "%s", store->catalog.name);
+    findings->spare_super = store->bad_super >= 0;
+    findings->spare_catalog = store->stale_copy >= 0;
+    if (bytes > store->base->size) {
+        lvol_note_damage(findings, "the store has %lu bytes, but its bdev only %lu", bytes,
+                         store->base->size);
+        if (!store->salvaged)
+            return 0;
+    }
+    load_layers(store, records, store->catalog.record_count, findings);
+    if (lvol_space_extend(store, 0, store->catalog.cluster_count) < 0)
+        return fail(error, -ENOMEM, "no memory is left for store '%s'", store->catalog.name);
+    lvol_table_load(store, findings);
+    lvol_foreach (store, lvol)
+        if (lvol->parent)
+            lvol_map_inherit(&lvol->map, &lvol->parent->map);
+    return 0;
+}
+
+int lvol_store_check(struct bdev *base, struct lvol_findings *findings, struct error *error)
+{
+    const struct lvol_record *records;
+    struct lvol_store *store = lvol_store_on(base);
+    int rc;
+
+    *findings = (struct lvol_findings){0};
+    if (store)
+        return fail(error, -EBUSY, "store '%s' is open; bdev_lvol_close_lvstore closes it",
+                    store->catalog.name);
+    if ((rc = lvol_store_new(base, &store, error)) < 0)
+        return rc;
+    store->read_only = true;
+    if ((rc = load_header(store, &records, error)) == 0)
+        rc = load_rest(store, records, findings, error);
+    lvol_store_close(store);
+    if (rc != -EUCLEAN)
+        return rc;
+    lvol_note_damage(findings, "%s", error->text);
+    return 0;
+}
+
+/* With no secret to seal with, a probe cannot tell a guest's store from ours until it is used. */
+static void give_way(struct bdev_user *user)
+{
+    struct lvol_store *store = container_of(user, struct lvol_store, user);
+
+    lvol_foreach (store, lvol)
+        if (lvol->bdev.was_opened && !lvol->importer.bdev)
+            return;
+    if (load_relaxed(&store->changed))
+        return;
+    log_warning("store '%s' was only found by a probe, and gives up bdev '%s'", store->catalog.name,
+                store->base->name);
+    lvol_store_close(store);
+}
+
+static int check_identity(struct lvol_store *store, enum lvol_open_mode mode, struct error *error)
+{
+    const struct lvol_catalog *catalog = &store->catalog;
+    const struct lvol_store *other;
+    uuid_t seal;
+    bool has_secret = lvol_seal(store, seal);
+
+    if (mode == LVOL_OPEN_PROBE && uuid_compare(seal, catalog->seal) != 0)
+        return fail(
+            error, -EPERM,
+            "bdev '%s' starts with a store that was made on another host, on a part of "
+            "it, or by a guest. If it is yours and is the whole bdev, bdev_examine opens it",
+            store->base->name);
+    if (mode == LVOL_OPEN_PROBE && !has_secret)
+        store->user.give_way = give_way;
+    if (catalog->features_to_write && !store->read_only)
+        return fail(error, -EPROTONOSUPPORT,
+                    "store '%s' has a newer format (features %lu); upgrade Ringway, or read it "
+                    "with bdev_examine and salvage",
+                    catalog->name, catalog->features_to_write);
+    TAILQ_FOREACH (other, &lvol_stores, link)
+        if (uuid_compare(other->super.uuid, store->super.uuid) == 0)
+            return fail(error, -EEXIST, "bdev '%s' holds a copy of store '%s', which is open",
+                        store->base->name, other->catalog.name);
+    return lvol_store_check_name(catalog->name, error);
+}
+
+static int judge(struct lvol_store *store, enum lvol_open_mode mode,
+                 const struct lvol_findings *findings, struct error *error)
+{
+    if (findings->damage_count && !store->salvaged)
+        return fail(error, -EUCLEAN,
+                    "store '%s' on bdev '%s' is damaged: %s. `ringway volume check` lists all "
+                    "damage, and bdev_examine with salvage opens it read-only",
+                    store->catalog.name, store->base->name, findings->damage[0]);
+    store->in_doubt = findings->damage_count && mode == LVOL_OPEN_SALVAGE;
+    if (findings->spare_super || findings->spare_catalog)
+        log_warning("store '%s': one copy of its %s is out of date or damaged; the other is used",
+                    store->catalog.name, findings->spare_super ? "superblock" : "catalog");
+    return 0;
+}
+
+static int adopt(struct lvol_store *store, struct error *error)
+{
+    uuid_t seal;
+    int rc;
+
+    lvol_seal(store, seal);
+    if (store->read_only || uuid_compare(seal, store->catalog.seal) == 0)
+        return 0;
+    if ((rc = lvol_begin(store, error)) < 0)
+        return rc;
+    uuid_copy(store->catalog.seal, seal);
+    return lvol_end(store, lvol_commit(store), error);
+}
+
+int lvol_store_open(struct bdev *base, enum lvol_open_mode mode, struct lvol_store **opened,
+                    struct error *error)
+{
+    struct lvol_findings findings = {0};
+    const struct lvol_record *records;
+    struct lvol_store *store;
+    int rc = lvol_store_new(base, &store, error);
+
+    if (rc < 0)
+        return rc;
+    store->salvaged = mode >= LVOL_OPEN_SALVAGE;
+    store->guessing = mode == LVOL_OPEN_GUESS;
+    store->read_only |= store->salvaged;
+    if ((rc = load_header(store, &records, error)) < 0 ||
+        (rc = check_identity(store, mode, error)) < 0 ||
+        (rc = load_rest(store, records, &findings, error)) < 0 ||
+        (rc = judge(store, mode, &findings, error)) < 0 ||
+        (rc = lvol_store_publish(store, error)) < 0 || (rc = adopt(store, error)) < 0)
+        lvol_store_close(store);
+    else
+        *opened = store;
+    return rc;
+}

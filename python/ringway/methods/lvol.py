@@ -1,0 +1,186 @@
+"""The bdev_lvol_* methods. A volume is named by its UUID, or as STORE/VOLUME."""
+
+import base64
+import os
+from typing import TypedDict
+
+from ringway.connection import Connection
+
+
+class Store(TypedDict):
+    uuid: str
+    name: str
+    base_bdev: str
+    total_data_clusters: int
+    free_clusters: int
+    reserved_clusters: int
+    provisioned_clusters: int
+    block_size: int
+    cluster_size: int
+    no_space_errors: int
+    state: str
+
+
+class Volume(TypedDict):
+    alias: str
+    uuid: str
+    name: str
+    size: int
+    is_thin_provisioned: bool
+    is_snapshot: bool
+    is_clone: bool
+    is_read_only: bool
+    is_importing: bool
+    is_degraded: bool
+    num_allocated_clusters: int
+    num_written_clusters: int
+    base_snapshot: str | None
+    lvs: dict[str, str]
+
+
+class Extent(TypedDict):
+    offset: int
+    length: int
+    in_doubt: bool
+
+
+class Findings(TypedDict):
+    name: str
+    volumes: int
+    damage_count: int
+    damage: list[str]
+    notes: list[str]
+
+
+class LvolMethods(Connection):
+    """Volume stores, and the volumes in them."""
+
+    def bdev_examine(
+        self, name: str, *, salvage: bool | None = None, guess: bool | None = None
+    ) -> None:
+        """Open the store on a bdev, whichever host made it. `salvage` opens it read-only."""
+        self._invoke("bdev_examine", name=name, salvage=salvage, guess=guess)
+
+    def bdev_lvol_create_lvstore(
+        self,
+        bdev_name: str,
+        lvs_name: str,
+        *,
+        cluster_sz: int | None = None,
+        clear_method: str | None = None,
+        force: bool | None = None,
+    ) -> str:
+        """Create a store, and return its UUID. `force` destroys what the bdev holds."""
+        options = {"cluster_sz": cluster_sz, "clear_method": clear_method, "force": force}
+        return str(
+            self._invoke(
+                "bdev_lvol_create_lvstore", bdev_name=bdev_name, lvs_name=lvs_name, **options
+            )
+        )
+
+    def bdev_lvol_get_lvstores(self, lvs_name: str | None = None) -> list[Store]:
+        """Describe one open store, or all."""
+        return list(self._invoke("bdev_lvol_get_lvstores", lvs_name=lvs_name))
+
+    def bdev_lvol_grow_lvstore(self, lvs_name: str) -> None:
+        """Grow a store to the present size of its bdev."""
+        self._invoke("bdev_lvol_grow_lvstore", lvs_name=lvs_name)
+
+    def bdev_lvol_rename_lvstore(self, old_name: str, new_name: str) -> None:
+        """Rename a store, which changes its volumes' aliases."""
+        self._invoke("bdev_lvol_rename_lvstore", old_name=old_name, new_name=new_name)
+
+    def bdev_lvol_close_lvstore(self, lvs_name: str) -> None:
+        """Stop using a store, and leave it on its bdev."""
+        self._invoke("bdev_lvol_close_lvstore", lvs_name=lvs_name)
+
+    def bdev_lvol_delete_lvstore(self, lvs_name: str) -> None:
+        """Destroy a store, with all its volumes."""
+        self._invoke("bdev_lvol_delete_lvstore", lvs_name=lvs_name)
+
+    def bdev_lvol_check_lvstore(
+        self, bdev_name: str | None = None, *, filename: str | os.PathLike[str] | None = None
+    ) -> Findings:
+        """Look for damage in a store that is not open, on a bdev or in a file."""
+        path = None if filename is None else os.fspath(filename)
+        found: Findings = self._invoke(
+            "bdev_lvol_check_lvstore", bdev_name=bdev_name, filename=path
+        )
+        return found
+
+    def bdev_lvol_create(
+        self,
+        lvs_name: str,
+        lvol_name: str,
+        size_in_mib: int,
+        *,
+        thin_provision: bool | None = None,
+        clear_method: str | None = None,
+    ) -> str:
+        """Create a volume, and return its UUID."""
+        names = {"lvs_name": lvs_name, "lvol_name": lvol_name}
+        options = {"thin_provision": thin_provision, "clear_method": clear_method}
+        return str(self._invoke("bdev_lvol_create", size_in_mib=size_in_mib, **names, **options))
+
+    def bdev_lvol_get_lvols(self, lvs_name: str | None = None) -> list[Volume]:
+        """Describe the volumes of one store, or of all."""
+        return list(self._invoke("bdev_lvol_get_lvols", lvs_name=lvs_name))
+
+    def bdev_lvol_snapshot(self, lvol_name: str, snapshot_name: str) -> str:
+        """Take a snapshot, and return its UUID."""
+        return str(
+            self._invoke("bdev_lvol_snapshot", lvol_name=lvol_name, snapshot_name=snapshot_name)
+        )
+
+    def bdev_lvol_clone(self, snapshot_name: str, clone_name: str) -> str:
+        """Make a writable clone of a snapshot, and return its UUID."""
+        return str(
+            self._invoke("bdev_lvol_clone", snapshot_name=snapshot_name, clone_name=clone_name)
+        )
+
+    def bdev_lvol_resize(self, name: str, size_in_mib: int) -> None:
+        """Grow a volume."""
+        self._invoke("bdev_lvol_resize", name=name, size_in_mib=size_in_mib)
+
+    def bdev_lvol_rename(self, old_name: str, new_name: str) -> None:
+        """Rename a volume. `new_name` is without the store's."""
+        self._invoke("bdev_lvol_rename", old_name=old_name, new_name=new_name)
+
+    def bdev_lvol_set_read_only(self, name: str) -> None:
+        """Make a volume read-only, for good."""
+        self._invoke("bdev_lvol_set_read_only", name=name)
+
+    def bdev_lvol_inflate(self, name: str) -> None:
+        """Make a volume thick, and independent of all snapshots."""
+        self._invoke("bdev_lvol_inflate", name=name)
+
+    def bdev_lvol_decouple_parent(self, name: str) -> None:
+        """Make a volume independent of its nearest snapshot."""
+        self._invoke("bdev_lvol_decouple_parent", name=name)
+
+    def bdev_lvol_delete(self, name: str) -> None:
+        """Delete a volume or a snapshot. Its clones are not affected."""
+        self._invoke("bdev_lvol_delete", name=name)
+
+    def bdev_lvol_start_import(self, lvs_name: str, lvol_name: str, size: int) -> str:
+        """Create a thin volume of `size` bytes that only bdev_lvol_write can use."""
+        names = {"lvs_name": lvs_name, "lvol_name": lvol_name}
+        return str(self._invoke("bdev_lvol_start_import", size=size, **names))
+
+    def bdev_lvol_write(self, name: str, offset: int, data: bytes) -> None:
+        """Write up to 4 MiB, in whole blocks, to a volume that is being imported."""
+        text = base64.b64encode(data).decode()
+        self._invoke("bdev_lvol_write", name=name, offset=offset, data=text)
+
+    def bdev_lvol_finish_import(self, name: str) -> None:
+        """Make an imported volume durable and usable."""
+        self._invoke("bdev_lvol_finish_import", name=name)
+
+    def bdev_lvol_get_extents(self, name: str, offset: int = 0) -> list[Extent]:
+        """List the next stretches that are not holes. The list is empty at the end."""
+        return list(self._invoke("bdev_lvol_get_extents", name=name, offset=offset))
+
+    def bdev_lvol_read(self, name: str, offset: int, length: int) -> bytes:
+        """Read up to 4 MiB, in whole blocks, of a volume that nobody is writing."""
+        text = self._invoke("bdev_lvol_read", name=name, offset=offset, length=length)
+        return base64.b64decode(text)

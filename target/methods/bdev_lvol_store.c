@@ -1,0 +1,134 @@
+/* Methods for volume stores. */
+#include <string.h>
+
+#include "target/methods/bdev_lvol.h"
+
+static const char *const clear_methods[] = {[LVOL_CLEAR_DEFAULT] = "unmap",
+                                            [LVOL_CLEAR_NONE] = "none",
+                                            [LVOL_CLEAR_UNMAP] = "unmap",
+                                            [LVOL_CLEAR_ZEROES] = "write_zeroes"};
+
+bool parse_clear_method(const char *text, enum lvol_clear *clear, struct error *error)
+{
+    *clear = LVOL_CLEAR_DEFAULT;
+    for (int method = LVOL_CLEAR_NONE; text && method <= LVOL_CLEAR_ZEROES; method++)
+        if (strcasecmp(text, clear_methods[method]) == 0)
+            *clear = method;
+    if (text && !*clear)
+        error_format(error, -EINVAL, "clear_method must be none, unmap or write_zeroes");
+    return !text || *clear;
+}
+
+struct lvol_store *find_store(const char *uuid_text, const char *name, struct error *error)
+{
+    struct lvol_store *store;
+    uuid_t uuid;
+
+    if (!uuid_text == !name) {
+        error_format(error, -EINVAL, "give either the store's UUID or lvs_name");
+        return NULL;
+    }
+    if (!parse_uuid(uuid_text, uuid, error))
+        return NULL;
+    TAILQ_FOREACH (store, &lvol_stores, link)
+        if (name ? strcmp(store->catalog.name, name) == 0 : !uuid_compare(store->super.uuid, uuid))
+            return store;
+    error_format(error, -ENODEV,
+                 "there is no store '%.140s'; bdev_lvol_get_lvstores lists them, and bdev_examine "
+                 "opens a bdev's store or says why it cannot",
+                 name ?: uuid_text);
+    return NULL;
+}
+
+struct lvol_store *parse_store(json_t *params, struct error *error)
+{
+    const char *uuid = NULL, *name = NULL;
+
+    if (!rpc_parse(params, error, OPTIONAL("uuid", &uuid), OPTIONAL("lvs_name", &name)))
+        return NULL;
+    return find_store(uuid, name, error);
+}
+
+RPC_METHOD(bdev_lvol_create_lvstore)
+{
+    struct lvol_store_options options = {0};
+    const char *base_name, *clear = NULL;
+    struct lvol_store *store;
+    struct bdev *base;
+
+    if (!rpc_parse(params, error, REQUIRED("bdev_name", &base_name),
+                   REQUIRED("lvs_name", &options.name),
+                   OPTIONAL("cluster_sz", &options.cluster_bytes), OPTIONAL("clear_method", &clear),
+                   OPTIONAL("force", &options.force), IGNORED("num_md_pages_per_cluster_ratio"),
+                   IGNORED("md_page_size")) ||
+        !parse_clear_method(clear, &options.clear, error) ||
+        !(base = bdev_find(base_name, error)) ||
+        lvol_store_create(base, &options, &store, error) < 0)
+        return NULL;
+    return uuid_to_json(store->super.uuid);
+}
+
+RPC_METHOD(bdev_lvol_delete_lvstore)
+{
+    struct lvol_store *store = parse_store(params, error);
+
+    return store ? rpc_true_unless(lvol_store_delete(store, error)) : NULL;
+}
+
+RPC_METHOD(bdev_lvol_grow_lvstore)
+{
+    struct lvol_store *store = parse_store(params, error);
+
+    return store ? rpc_true_unless(lvol_store_grow(store, error)) : NULL;
+}
+
+RPC_METHOD(bdev_lvol_rename_lvstore)
+{
+    const char *old_name, *new_name;
+    struct lvol_store *store;
+
+    if (!rpc_parse(params, error, REQUIRED("old_name", &old_name),
+                   REQUIRED("new_name", &new_name)) ||
+        !(store = find_store(NULL, old_name, error)))
+        return NULL;
+    return rpc_true_unless(lvol_store_rename(store, new_name, error));
+}
+
+static json_t *describe(const struct lvol_store *store)
+{
+    struct lvol_space space = lvol_store_space(store);
+    const char *state = load_relaxed(&store->failed) ? "failed"
+                        : store->salvaged            ? "salvaged"
+                        : store->read_only           ? "read_only"
+                                                     : "online";
+    json_int_t provisioned = 0;
+
+    lvol_foreach (store, lvol)
+        if (!(lvol->record.flags & (LVOL_READ_ONLY | LVOL_HIDDEN)))
+            provisioned += lvol_clusters_for(store, lvol->record.size);
+    return json_pack("{so ss ss si si si si sI si sI sI ss ss}", "uuid",
+                     uuid_to_json(store->super.uuid), "name", store->catalog.name, "base_bdev",
+                     store->base->name, "total_data_clusters", space.total, "free_clusters",
+                     space.free, "block_size", store->super.block_size, "cluster_size",
+                     store->super.cluster_bytes, "max_growable_size",
+                     (json_int_t)LVOL_STORE_CLUSTERS_MAX * store->super.cluster_bytes,
+                     "reserved_clusters", space.reserved, "provisioned_clusters", provisioned,
+                     "no_space_errors", (json_int_t)load_relaxed(&store->no_space_errors),
+                     "clear_method", clear_methods[store->catalog.clear & 3], "state", state);
+}
+
+RPC_METHOD(bdev_lvol_get_lvstores)
+{
+    const char *uuid = NULL, *name = NULL;
+    struct lvol_store *store;
+
+    if (!rpc_parse(params, error, OPTIONAL("uuid", &uuid), OPTIONAL("lvs_name", &name)))
+        return NULL;
+    if (uuid || name)
+        return (store = find_store(uuid, name, error)) ? json_pack("[o]", describe(store)) : NULL;
+
+    json_t *list = json_array();
+    TAILQ_FOREACH (store, &lvol_stores, link)
+        json_array_append_new(list, describe(store));
+    return list;
+}

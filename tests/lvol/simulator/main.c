@@ -1,0 +1,296 @@
+/*
+ * lvol-simulator POINTS [FIRST_SEED [FLUSH]]
+ *
+ * A seed is one life of a store: it is created over an older one, used at random by guests and an
+ * operator, emptied and deleted. That life is replayed with a crash at each of its requests in
+ * turn, once by power cut and once by the death of the process. The store is then opened and
+ * checked against the model, and the life goes on to further crashes, which can hit the opening.
+ * Seeds follow each other until POINTS first crashes have been tried.
+ *
+ * FLUSH is the number of a flush to leave out, which must make a run fail; LVOL_FLUSHES stands for
+ * the guests' own.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "bdev/lvol/internal.h"
+#include "tests/lvol/simulator/operator.h"
+
+#define EXIT_USAGE 2
+
+static int left_out = -1;
+static uint64_t ticks, crashes, crashes_in_open;
+static enum presence store_presence;
+static bool power_was_cut; /* since the model was last checked */
+static bool one_catalog;   /* the other may be torn or spoilt, so none may rot */
+
+/* These replace bdev/lvol/flush.c and base/log.c. */
+int lvol_flush_base(struct bdev *base, enum lvol_flush purpose)
+{
+    return (int)purpose == left_out ? 0 : bdev_io_wait(base, BDEV_FLUSH, 0, 0, 0, NULL);
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+}
+
+bool log_limit_allows(struct log_limit *limit)
+{
+    return false;
+}
+
+void log_stop(void)
+{
+}
+
+static uint64_t tick(void)
+{
+    return ticks += 1 + pick(2);
+}
+
+static int create_store(const char *name)
+{
+    struct lvol_store_options options = {.name = name,
+                                         .cluster_bytes = MAX(LVOL_PAGE, 2 * drive.bdev.block_size),
+                                         .catalog_bytes = LVOL_PAGE,
+                                         .table_bytes = drive.bdev.block_size << pick(2),
+                                         .clear = pick(4),
+                                         .force = !strcmp(name, "old") || pick(2)};
+    struct error error;
+
+    store = NULL;
+
+    int rc = lvol_store_create(&drive.bdev, &options, &store, &error);
+    if (rc == -EEXIST) {
+        options.force = true;
+        rc = lvol_store_create(&drive.bdev, &options, &store, &error);
+    }
+    if (rc < 0 && !drive.crashed)
+        violate("cannot create a store: %s", error.text);
+    return rc;
+}
+
+static void close_store(void)
+{
+    guests_run = false;
+    for (struct volume *volume = volumes; store && volume < volumes + VOLUMES_MAX; volume++)
+        operator_drain(volume);
+    if (store)
+        lvol_store_close(store);
+    store = NULL;
+}
+
+static struct lvol *find(const struct volume *volume)
+{
+    lvol_foreach (store, lvol)
+        if (lvol->registered && (strcmp(lvol->record.name, volume->name) == 0 ||
+                                 strcmp(lvol->record.name, volume->next_name) == 0))
+            return lvol;
+    return NULL;
+}
+
+/* Returns whether the volume is there. */
+static bool verify_volume(struct volume *volume)
+{
+    struct lvol *lvol = volume->presence == ABSENT ? NULL : find(volume);
+
+    if (!lvol) {
+        if (volume->presence == PRESENT)
+            violate("%s is lost", volume->name);
+        volume->presence = ABSENT;
+        return false;
+    }
+
+    uint32_t flags = lvol->record.flags, blocks = lvol->bdev.size / lvol->bdev.block_size;
+    if ((blocks != volume->blocks && blocks != volume->next_blocks) ||
+        (volume->read_only && !lvol->bdev.read_only) ||
+        (!volume->importing && flags & LVOL_IMPORTING) || (volume->thick && !(flags & LVOL_THICK)))
+        violate("%s has lost a change of its size or kind", volume->name);
+
+    bool sealed = (volume->importing && !(flags & LVOL_IMPORTING)) || lvol->bdev.read_only;
+    volume->presence = PRESENT;
+    volume->blocks = volume->next_blocks = blocks;
+    volume->read_only = lvol->bdev.read_only;
+    volume->thick = flags & LVOL_THICK;
+    volume->importing = flags & LVOL_IMPORTING;
+    memcpy(volume->name, lvol->record.name, sizeof(volume->name));
+    memcpy(volume->next_name, lvol->record.name, sizeof(volume->name));
+    if (model_verify(volume, lvol, power_was_cut && !sealed))
+        volume->lvol = lvol;
+    return true;
+}
+
+static void verify_store(void)
+{
+    unsigned expected = 0, found = 0;
+
+    if (store->catalog.cluster_count < known_clusters)
+        violate("the store has lost its growth");
+    known_clusters = store->catalog.cluster_count;
+    for (struct volume *volume = volumes; volume < volumes + VOLUMES_MAX; volume++)
+        expected += verify_volume(volume);
+    lvol_foreach (store, lvol)
+        found += lvol->registered;
+    if (found != expected)
+        violate("a deleted volume is back");
+    power_was_cut &= drive.crashed;
+}
+
+static void open_store(void)
+{
+    uint64_t writes = drive.writes;
+    struct error error;
+    int rc = lvol_store_open(&drive.bdev, LVOL_OPEN_PROBE, &store, &error);
+
+    if (drive.writes != writes)
+        violate("opening the store wrote to it");
+    crashes_in_open += drive.crashed;
+    if (drive.crashed)
+        return;
+    if (rc == 0 && strcmp(store->catalog.name, "old") == 0 && store_presence == UNSURE)
+        close_store();
+    else if (rc == 0 && store_presence == ABSENT)
+        violate("a deleted store is back");
+    else if (rc < 0 && (rc != -ENOENT || store_presence == PRESENT))
+        violate("the store does not open: %s", error.text);
+    if (store) {
+        store_presence = PRESENT;
+        one_catalog = store->stale_copy >= 0;
+        verify_store();
+    }
+}
+
+static void plan_crash(uint64_t within)
+{
+    drive.crash_at = drive.requests + 1 + pick(within);
+    drive.crash = pick(CRASH_KINDS);
+}
+
+static void recover(void)
+{
+    while (drive.crashed && !violation[0]) {
+        crashes++;
+        power_was_cut |= drive.crash == CRASH_POWER;
+        close_store();
+        drive_restart();
+        if (pick(3))
+            plan_crash(pick(2) ? 16 : 80);
+        open_store();
+    }
+}
+
+/* Rot in either catalog of a store at rest must lose nothing. */
+static void spoil_a_catalog(void)
+{
+    if (one_catalog || drive.crashed)
+        return;
+    one_catalog = true;
+    drive_damage(2 * LVOL_PAGE + pick(2) * LVOL_PAGE + pick(sizeof(struct lvol_catalog)));
+    drive_crash_now(pick(CRASH_KINDS));
+}
+
+static void use_store(unsigned actions, bool rot)
+{
+    while (actions-- > 0 && store && !violation[0]) {
+        guests_run = true;
+        operator_act();
+        if (rot && !pick(8))
+            spoil_a_catalog();
+        for (unsigned turns = pick(40); turns > 0 && !drive.crashed; turns--)
+            operator_wait();
+        if (drive.crashed) {
+            recover();
+            /* The replays of other crashes cover the rest of this life. */
+            actions = MIN(actions, 3);
+            rot = true;
+        }
+    }
+}
+
+static void empty_and_delete_store(void)
+{
+    struct error error;
+
+    guests_run = false;
+    for (struct volume *volume = volumes; volume < volumes + VOLUMES_MAX; volume++)
+        if (volume->lvol && !drive.crashed)
+            operator_delete(volume);
+    if (drive.crashed)
+        return;
+
+    struct lvol_space space = lvol_store_space(store);
+    if (space.free != space.total || store->catalog.record_count)
+        violate("an empty store has %u of %u clusters free", space.free, space.total);
+    store_presence = UNSURE;
+    if (lvol_store_delete(store, &error) == 0) {
+        store = NULL;
+        store_presence = ABSENT;
+    }
+}
+
+/* Returns how many requests the drive saw. */
+static uint64_t live(uint64_t life, uint64_t crash_at, enum crash crash)
+{
+    seed = life * 0x2545f4914f6cdd1d;
+    ticks = known_clusters = 0;
+    power_was_cut = one_catalog = false;
+    guests_start();
+    drive_start(life % 3 == 2 ? 4096 : 512,
+                (life % 3 == 2 ? 8 : 4) * KIB * (12 + pick(life % 2 ? 70 : 12)));
+    drive.ignores_guest_flush = left_out == LVOL_FLUSHES;
+    create_store("old");
+    close_store();
+
+    uint64_t start = drive.requests;
+    drive.crash_at = crash_at ? start + crash_at : 0;
+    drive.crash = crash;
+    store_presence = UNSURE;
+    if (create_store("new") == 0)
+        store_presence = PRESENT;
+    recover();
+    use_store(6 + life % 5 * 5, false);
+    if (store && !violation[0])
+        empty_and_delete_store();
+
+    uint64_t requests = drive.requests - start;
+    if (!drive.crashed)
+        drive_crash_now(CRASH_POWER);
+    recover();
+    close_store();
+    drive_stop();
+    guests_stop();
+    if (violation[0]) {
+        printf("FAILED: seed %lu, %s at request %lu: %s\n", life,
+               crash == CRASH_POWER ? "power cut" : "process death", crash_at, violation);
+        exit(EXIT_FAILURE);
+    }
+    return requests;
+}
+
+int main(int argc, char **argv)
+{
+    uint64_t wanted = argc > 1 ? strtoull(argv[1], NULL, 10) : 0, points = 0;
+    uint64_t first = argc > 2 ? strtoull(argv[2], NULL, 10) : 1, life = first;
+
+    left_out = argc > 3 ? atoi(argv[3]) : -1;
+    if (!wanted || left_out > LVOL_FLUSHES) {
+        fprintf(stderr, "usage: %s POINTS [FIRST_SEED [FLUSH]], with FLUSH from 0 to %d\n", argv[0],
+                LVOL_FLUSHES);
+        return EXIT_USAGE;
+    }
+    setenv("RINGWAY_HOST_ID", "simulator", true);
+    reactors_start_manual(tick);
+    bdevs_start();
+    for (; points < wanted; life++)
+        for (uint64_t at = 1, requests = live(life, 0, CRASH_POWER); at <= requests; at++)
+            for (int crash = 0; crash < CRASH_KINDS; crash++, points++)
+                live(life, at, crash);
+    bdevs_stop();
+    reactors_stop();
+    printf("nothing lost: %lu crash points in %lu lives; %lu crashes in all, %lu while opening; "
+           "%lu writes refused for space\n",
+           points, life - first, crashes, crashes_in_open, guests_refused);
+    return EXIT_SUCCESS;
+}

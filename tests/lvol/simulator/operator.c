@@ -1,0 +1,212 @@
+#include "tests/lvol/simulator/operator.h"
+
+#include <stdio.h>
+#include <string.h>
+
+struct lvol_store *store;
+uint32_t known_clusters;
+
+static struct error error;
+
+void operator_wait(void)
+{
+    reactor_turn(reactor_self);
+    if (!pick(3) && lvol_store_step(store) && pick(2))
+        lvol_store_step(store);
+}
+
+void operator_drain(struct volume *volume)
+{
+    volume->lvol = NULL;
+    for (unsigned turns = 0; volume->requests; turns++) {
+        ASSERT(turns < 1000000);
+        operator_wait();
+    }
+}
+
+/* Only a crash, or the one expected refusal, may make an operation fail. */
+static bool worked(int rc, int refusal)
+{
+    if (rc < 0 && rc != refusal && !drive.crashed)
+        violate("an operation failed: %s", error.text);
+    return rc == 0 && !drive.crashed;
+}
+
+static unsigned cluster_blocks(void)
+{
+    return store->super.cluster_bytes / store->super.block_size;
+}
+
+static void choose_name(char name[16])
+{
+    snprintf(name, 16, "v%09lx", pick(BIT(36)));
+}
+
+static struct volume *expect_new(unsigned blocks)
+{
+    for (struct volume *volume = volumes; volume < volumes + VOLUMES_MAX; volume++)
+        if (volume->presence == ABSENT) {
+            *volume = (struct volume){UNSURE, .blocks = blocks, .next_blocks = blocks};
+            choose_name(volume->name);
+            model_clear(volume, 0);
+            return volume;
+        }
+    return NULL;
+}
+
+static void settle_new(struct volume *volume, int rc, int refusal, struct lvol *const *lvol)
+{
+    if (worked(rc, refusal)) {
+        volume->presence = PRESENT;
+        volume->lvol = *lvol;
+    } else if (!drive.crashed) {
+        volume->presence = ABSENT;
+    }
+}
+
+static void create(struct volume *unused)
+{
+    struct volume *volume = expect_new(1 + pick(6 * cluster_blocks()));
+    struct lvol *lvol;
+
+    if (!volume)
+        return;
+    volume->thick = !pick(4);
+    volume->importing = !volume->thick && !pick(2);
+
+    struct lvol_options options = {
+        volume->name, (uint64_t)volume->blocks * store->super.block_size,
+        (volume->thick ? LVOL_THICK : 0) | (volume->importing ? LVOL_IMPORTING : 0), pick(4)};
+    settle_new(volume, lvol_create(store, &options, &lvol, &error), volume->thick ? -ENOSPC : 0,
+               &lvol);
+}
+
+static void snapshot_or_clone(struct volume *source)
+{
+    struct volume *volume = expect_new(source->blocks);
+    struct lvol *lvol;
+
+    if (!volume)
+        return;
+    model_copy(volume, source);
+    if (source->read_only) {
+        settle_new(volume, lvol_clone(source->lvol, volume->name, &lvol, &error), 0, &lvol);
+        return;
+    }
+    volume->read_only = true;
+    source->thick = false;
+    source->shadow = volume;
+
+    int rc = lvol_snapshot(source->lvol, volume->name, &lvol, &error);
+    source->shadow = NULL;
+    if (worked(rc, 0)) {
+        volume->presence = PRESENT;
+        model_verify(volume, lvol, false);
+    }
+    settle_new(volume, rc, 0, &lvol);
+}
+
+void operator_delete(struct volume *volume)
+{
+    struct lvol *lvol = volume->lvol;
+
+    operator_drain(volume);
+    volume->presence = UNSURE;
+    if (worked(lvol_delete(lvol, &error), 0))
+        volume->presence = ABSENT;
+}
+
+static void resize(struct volume *volume)
+{
+    if (volume->read_only)
+        return;
+    volume->next_blocks = volume->blocks + 1 + pick(2 * cluster_blocks());
+    volume->next_blocks = MIN(volume->next_blocks, 8 * cluster_blocks());
+
+    uint64_t size = (uint64_t)volume->next_blocks * store->super.block_size;
+    if (worked(lvol_resize(volume->lvol, size, &error), -ENOSPC))
+        volume->blocks = volume->next_blocks;
+    else if (!drive.crashed)
+        volume->next_blocks = volume->blocks;
+}
+
+static void rename_volume(struct volume *volume)
+{
+    choose_name(volume->next_name);
+    if (worked(lvol_rename(volume->lvol, volume->next_name, &error), 0))
+        memcpy(volume->name, volume->next_name, sizeof(volume->name));
+}
+
+/* Both make all that was acknowledged durable. */
+static void seal(struct volume *volume)
+{
+    struct lvol *lvol = volume->lvol;
+
+    operator_drain(volume);
+    if (!worked(volume->importing ? lvol_finish_import(lvol, &error)
+                                  : lvol_set_read_only(lvol, &error),
+                0))
+        return;
+    volume->read_only |= !volume->importing;
+    volume->importing = false;
+    model_verify(volume, lvol, false);
+    volume->lvol = lvol;
+}
+
+static void detach(struct volume *volume)
+{
+    struct lvol *lvol = volume->lvol;
+    enum lvol_detach how = lvol->parent && pick(2) ? LVOL_DECOUPLE : LVOL_INFLATE;
+
+    if (!worked(lvol_detach_start(lvol, how, &error), -ENOSPC))
+        return;
+    for (unsigned turns = pick(12); turns > 0; turns--)
+        operator_wait();
+    if (!worked(lvol_detach_finish(lvol, how, &error), -ENOSPC) || how != LVOL_INFLATE)
+        return;
+    if (lvol->parent)
+        violate("%s still has a parent", volume->name);
+    /* A write from before may yet be refused. */
+    operator_drain(volume);
+    volume->lvol = lvol;
+    volume->thick = true;
+}
+
+static void grow(struct volume *unused)
+{
+    uint64_t size = drive.bdev.size + (pick(2) ? 1 + pick(4) : 64) * store->super.cluster_bytes;
+
+    ASSERT(bdev_grow(&drive.bdev, MIN(size, DRIVE_BYTES_MAX), &error) == 0);
+    if (worked(lvol_store_grow(store, &error), 0))
+        known_clusters = store->catalog.cluster_count;
+}
+
+void operator_act(void)
+{
+    static void (*const actions[])(struct volume *) = {snapshot_or_clone,
+                                                       snapshot_or_clone,
+                                                       snapshot_or_clone,
+                                                       snapshot_or_clone,
+                                                       snapshot_or_clone,
+                                                       snapshot_or_clone,
+                                                       operator_delete,
+                                                       operator_delete,
+                                                       operator_delete,
+                                                       detach,
+                                                       detach,
+                                                       resize,
+                                                       rename_volume,
+                                                       seal,
+                                                       create,
+                                                       grow};
+    struct volume *volume = &volumes[pick(VOLUMES_MAX)];
+
+    for (int tries = 0; tries < 8 && !volume->lvol; tries++)
+        volume = &volumes[pick(VOLUMES_MAX)];
+    if (!volume->lvol)
+        create(NULL);
+    else if (volume->importing)
+        seal(volume);
+    else
+        actions[pick(ARRAY_SIZE(actions))](volume);
+}

@@ -1,0 +1,39 @@
+"""Runs the crash simulator, which tests/lvol/simulator/main.c describes."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from support.daemon import BUILD, ROOT, SANITIZER_ENV, built
+
+FLUSHES = re.findall(r"LVOL_FLUSH_(\w+),", (ROOT / "bdev" / "lvol" / "internal.h").read_text())
+
+
+def simulate(folder, *args):
+    command = [built(folder / "lvol-simulator"), *map(str, args)]
+    environment = os.environ | SANITIZER_ENV
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    ("folder", "points", "seed"),
+    [(BUILD, 10_000, 1), (BUILD / "asan", 600, 101)],
+    ids=["O2", "asan"],
+)
+def test_no_crash_loses_anything(folder, points, seed):
+    run = simulate(folder, points, seed)
+    assert run.returncode == 0, run.stdout + run.stderr
+    tried, _, _, while_opening, refused = map(int, re.findall(r"\d+", run.stdout))
+    assert tried >= points
+    assert while_opening > 0
+    assert refused > 0 or folder != BUILD
+
+
+@pytest.mark.parametrize("flush", [*FLUSHES, "GUEST"])
+def test_every_flush_is_needed(flush):
+    # Starting at these seeds only saves time.
+    seed = {"POOL": 8, "IMPORT": 13, "GROW": 6}.get(flush, 1)
+    run = simulate(BUILD, 50_000, seed, [*FLUSHES, "GUEST"].index(flush))
+    assert (run.returncode, run.stdout[:7]) == (1, "FAILED:"), run.stdout + run.stderr
