@@ -3,8 +3,10 @@
 
 #include "base/control.h"
 #include "target/config.h"
-#include "tests/fuzz/support/fuzz.h"
+#include "tests/fuzz/support/json.h"
 #include "tests/fuzz/support/methods.h"
+
+FUZZ_AS_JSON
 
 void fuzz_one(struct input *input)
 {

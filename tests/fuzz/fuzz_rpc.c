@@ -4,8 +4,10 @@
 
 #include "target/rpc/client.h"
 #include "target/rpc/method.h"
-#include "tests/fuzz/support/fuzz.h"
+#include "tests/fuzz/support/json.h"
 #include "tests/fuzz/support/methods.h"
+
+FUZZ_AS_JSON
 
 static void check_response(json_t *response)
 {

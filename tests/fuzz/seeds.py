@@ -67,12 +67,31 @@ def recovery():
     return guests(scripts)
 
 
+def store():
+    def change(part, offset, value, flags=0):
+        return struct.pack("<BHI", 3 << 5 | flags | part, offset, value)
+
+    only_first, unrepaired = 8, 16
+    changes = [b"", change(0, 32, 8192), change(1, 56, 100), change(1, 12, 2)]
+    changes += [change(1, 384 + field, 4) for field in (0, 4, 8, 16)]
+    changes += [change(2, field, 2, only_first) for field in (0, 4, 8, 64, 504)]
+    changes += [change(part, 20, 1, only_first | unrepaired) for part in range(3)]
+    for number, each in enumerate(changes):
+        for mode in range(4):
+            yield bytes([mode, 5 * number + mode]) + each
+
+
 def call(method, /, **params):
     return {"method": method, "params": params}
 
 
 NULL = call("bdev_null_create", name="a", num_blocks=8192, block_size=512)
 BLK = call("vhost_create_blk_controller", ctrlr="vm", dev_name="a", cpumask="[0]", readonly=False)
+POOL = [
+    call("bdev_malloc_create", name="a", num_blocks=1024, block_size=4096),
+    call("bdev_lvol_create_lvstore", bdev_name="a", lvs_name="p", cluster_sz=65536),
+    call("bdev_lvol_create", lvs_name="p", lvol_name="v", size_in_mib=1, thin_provision=True),
+]
 UUID = "11111111-2222-3333-4444-555555555555"
 STORIES = [
     [NULL, call("bdev_null_resize", name="a", new_size=8), call("bdev_get_bdevs", timeout=9)],
@@ -118,6 +137,36 @@ STORIES = [
         call("vhost_move_queue", ctrlr="vm", queue=0, lcore=0),
     ],
     [NULL, BLK, call("bdev_null_delete", name="a"), call("vhost_delete_controller", ctrlr="vm")],
+    [
+        *POOL,
+        call("bdev_lvol_snapshot", lvol_name="p/v", snapshot_name="s"),
+        call("bdev_lvol_clone", snapshot_name="p/s", clone_name="c"),
+        call("bdev_lvol_resize", name="p/v", size_in_mib=2),
+        call("bdev_lvol_rename", old_name="p/c", new_name="d"),
+        call("bdev_lvol_get_lvols"),
+        call("bdev_lvol_delete", name="p/s"),
+    ],
+    [
+        *POOL,
+        call("bdev_lvol_read", name="p/v", offset=0, length=512),
+        call("bdev_lvol_get_extents", name="p/v", offset=0),
+        call("bdev_lvol_close_lvstore", lvs_name="p"),
+        call("bdev_lvol_check_lvstore", bdev_name="a"),
+        call("bdev_examine", name="a", salvage=False),
+        call("bdev_lvol_get_lvstores"),
+    ],
+    [
+        *POOL,
+        call("bdev_lvol_start_import", lvs_name="p", lvol_name="i", size=4096),
+        call("bdev_lvol_write", name="p/i", offset=0, data="AQID"),
+        call("bdev_lvol_finish_import", name="p/i"),
+        call("bdev_lvol_set_read_only", name="p/i"),
+        call("bdev_lvol_grow_lvstore", lvs_name="p"),
+        call("bdev_lvol_rename_lvstore", old_name="p", new_name="q"),
+        call("bdev_lvol_inflate", name="q/v"),
+        call("bdev_lvol_decouple_parent", name="q/v"),
+        call("bdev_lvol_delete_lvstore", lvs_name="q"),
+    ],
     [call("vhost_set_balancer", period_ms=500), call("vhost_get_balancer")],
     [
         call("rpc_get_methods", current=True),
@@ -136,6 +185,7 @@ def rpc():
     for story in STORIES:
         requests = [{"jsonrpc": "2.0", "id": number} | each for number, each in enumerate(story)]
         yield "\n".join(map(json.dumps, requests)).encode()
+        yield json.dumps(requests).encode()
     yield json.dumps([NULL, BLK | {"id": '"\\é'}, 1]).encode()
 
 
@@ -146,4 +196,4 @@ def config():
     yield f"\ufeff// one\n/* two */{text}".encode()
 
 
-SEEDS = {seeds.__name__: seeds for seeds in (blk, recovery, rpc, config)}
+SEEDS = {seeds.__name__: seeds for seeds in (blk, recovery, store, rpc, config)}

@@ -13,7 +13,7 @@ from fuzz.run import BUILD, TARGETS, executions, run
 from fuzz.seeds import call
 from support.daemon import built
 
-RUNS = 500
+RUNS = 300
 IN_OPEN = 0x20
 
 

@@ -7,6 +7,7 @@
 
 #include "base/control.h"
 #include "bdev/file.h"
+#include "bdev/lvol.h"
 #include "bdev/split.h"
 #include "target/methods/kinds.h"
 #include "tests/fuzz/support/fuzz.h"
@@ -30,7 +31,12 @@ static const char allowed[] =
     " bdev_set_qos_group bdev_delete_qos_group bdev_get_qos_groups vhost_create_blk_controller"
     " vhost_get_controllers vhost_delete_controller vhost_controller_set_coalescing"
     " vhost_get_queues vhost_move_queue vhost_set_balancer vhost_get_balancer"
-    " bdev_set_options ";
+    " bdev_set_options bdev_examine bdev_lvol_create_lvstore bdev_lvol_delete_lvstore"
+    " bdev_lvol_grow_lvstore bdev_lvol_rename_lvstore bdev_lvol_get_lvstores"
+    " bdev_lvol_close_lvstore bdev_lvol_check_lvstore bdev_lvol_create bdev_lvol_snapshot"
+    " bdev_lvol_clone bdev_lvol_resize bdev_lvol_rename bdev_lvol_delete bdev_lvol_set_read_only"
+    " bdev_lvol_inflate bdev_lvol_decouple_parent bdev_lvol_get_lvols bdev_lvol_start_import"
+    " bdev_lvol_finish_import bdev_lvol_read bdev_lvol_write bdev_lvol_get_extents ";
 
 int __wrap_kill(pid_t pid, int number)
 {
@@ -88,6 +94,13 @@ static bool is_costly(const char *name, json_t *params)
 {
     double bytes = number(params, "num_blocks") * number(params, "block_size");
     double parts = number(params, "split_count");
+    struct bdev *bdev;
+
+    /* A store takes memory and time by the size of its base. */
+    if (strstr(name, "create_lvstore") || strstr(name, "grow_lvstore"))
+        bdev_foreach (bdev)
+            if (bdev->size > 4 * DISK_BYTES)
+                return true;
 
     return (strcmp(name, "bdev_malloc_create") == 0 && bytes > DISK_BYTES &&
             bytes <= 2.0 * BDEV_SIZE_MAX) ||
@@ -170,6 +183,9 @@ void methods_finish(void)
     size_t index;
 
     control_lock();
+    /* A store in memory is lost with its base, and so is all that was built on its volumes. */
+    if (!TAILQ_EMPTY(&lvol_stores))
+        clear();
     json_t *saved = save();
     clear();
     json_array_foreach (saved, index, call)
