@@ -3,7 +3,7 @@
 
 #include "base/util.h"
 
-#define TIMERS_MAX 32768 /* on one reactor; each user asserts its share */
+#define TIMERS_MAX 65536 /* on one reactor; each user asserts its share */
 
 /* Starts as all zeros, but for `fire`. */
 struct timer {

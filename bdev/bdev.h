@@ -49,7 +49,8 @@ struct bdev_limits {
 
 enum bdev_claim {
     BDEV_CLAIM_EXCLUSIVE,
-    BDEV_CLAIM_READ, /* beside other readers */
+    BDEV_CLAIM_READ,   /* beside other readers */
+    BDEV_CLAIM_SHARED, /* beside other writers that have asked to share it */
 };
 
 /* Whoever sends requests to a bdev: a controller, or a layer on top of it. */

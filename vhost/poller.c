@@ -20,7 +20,7 @@
 #define TURN_COST (128 * KIB)
 #define HOLD_CHECK_NS (50 * NS_PER_MS)
 
-_Static_assert(2 * ROSTER_QUEUES_MAX <= TIMERS_MAX / 2, "each queue has two timers");
+_Static_assert(2 * ROSTER_QUEUES_MAX <= TIMERS_MAX / 4, "each queue has two timers");
 
 static __thread struct {
     struct poller harvest, publish;

@@ -13,7 +13,7 @@
 /* A discard moves no data. Charged in full, making a file system could take hours. */
 #define DISCARD_CHARGE_MAX MIB
 
-_Static_assert(BDEVS_MAX <= TIMERS_MAX / 2, "each gate has a timer");
+_Static_assert(BDEVS_MAX <= TIMERS_MAX / 4, "each gate has a timer");
 
 /* In a waiting request's scratch. */
 struct wait {
