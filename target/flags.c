@@ -21,6 +21,7 @@ static const char usage[] =
     "                            (default: the first that the process may use)\n"
     "  -c, --config, --json FILE calls to make at the start, in SPDK's format\n"
     "  -f, --pidfile FILE        write the process id here, once the daemon is ready\n"
+    "      --state-dir DIR       keep SCSI reservations here, so that they outlast a restart\n"
     "      --socket-group GROUP  let this group use the disks' sockets\n"
     "      --rpc-group GROUP     let this group use the RPC socket\n"
     "      --always-poll         never let an idle reactor sleep\n"
@@ -38,6 +39,7 @@ enum {
     FLAG_ALWAYS_POLL,
     FLAG_INTERRUPT_MODE,
     FLAG_WAIT_FOR_RPC,
+    FLAG_STATE_DIR,
     FLAG_NEEDLESS,
 };
 
@@ -49,6 +51,7 @@ static const struct option long_options[] = {
     {"config", required_argument, NULL, 'c'},
     {"json", required_argument, NULL, 'c'},
     {"pidfile", required_argument, NULL, 'f'},
+    {"state-dir", required_argument, NULL, FLAG_STATE_DIR},
     {"socket-group", required_argument, NULL, FLAG_SOCKET_GROUP},
     {"rpc-group", required_argument, NULL, FLAG_RPC_GROUP},
     {"always-poll", no_argument, NULL, FLAG_ALWAYS_POLL},
@@ -114,6 +117,9 @@ static int take(int option, int long_index, struct flags *flags, struct error *e
         return 0;
     case 'f':
         flags->pid_path = optarg;
+        return 0;
+    case FLAG_STATE_DIR:
+        flags->state_dir = optarg;
         return 0;
     case FLAG_SOCKET_GROUP:
         return parse_group(optarg, &flags->socket_group, error);

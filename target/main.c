@@ -14,6 +14,7 @@
 #include "target/flags.h"
 #include "target/rpc/server.h"
 #include "target/startup.h"
+#include "target/state_dir.h"
 #include "vhost/balancer.h"
 
 #define EXIT_USAGE 2
@@ -84,7 +85,8 @@ static int run(const struct flags *flags, struct error *error)
     if (rc < 0)
         return rc;
     bdevs_start();
-    if ((rc = vhost_start(flags->socket_dir, flags->socket_group, error)) == 0) {
+    if ((rc = state_dir_open(flags->state_dir, error)) == 0 &&
+        (rc = vhost_start(flags->socket_dir, flags->socket_group, error)) == 0) {
         balancer_start();
         rc = serve(flags, error);
         rpc_server_stop_clients();
@@ -96,6 +98,7 @@ static int run(const struct flags *flags, struct error *error)
     control_lock();
     bdevs_stop();
     control_unlock();
+    state_dir_close();
     reactors_stop();
     return rc;
 }

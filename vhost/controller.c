@@ -59,7 +59,8 @@ int vhost_start(const char *socket_dir, gid_t group, struct error *error)
 
 static void destroy(struct vhost_controller *controller)
 {
-    transport_close(controller);
+    if (!controller->delayed)
+        transport_close(controller);
     ASSERT(controller->session_count == 0);
     TAILQ_REMOVE(&vhost_controllers, controller, link);
     controller_count--;
@@ -164,13 +165,21 @@ int vhost_controller_init(struct vhost_controller *controller,
 
 int vhost_controller_publish(struct vhost_controller *controller, struct error *error)
 {
-    int rc = transport_listen(controller, socket_group, error);
+    int rc = controller->delayed ? 0 : transport_listen(controller, socket_group, error);
 
     if (rc < 0)
         return rc;
     TAILQ_INSERT_TAIL(&vhost_controllers, controller, link);
     controller_count++;
     return 0;
+}
+
+int vhost_controller_listen(struct vhost_controller *controller, struct error *error)
+{
+    int rc = controller->delayed ? transport_listen(controller, socket_group, error) : 0;
+
+    controller->delayed = rc < 0;
+    return rc;
 }
 
 int vhost_controller_delete(struct vhost_controller *controller, struct error *error)

@@ -16,7 +16,7 @@
 
 struct vhost_device_ops {
     const char *kind; /* "blk" */
-    /* With the controller's lock. */
+    /* With the controller's lock, as a queue starts. */
     const struct queue_handler *(*handler)(struct vhost_controller *controller, unsigned index);
     /* Optional. With the controller's lock. Fills in a configuration space of zeros. */
     void (*read_config)(struct vhost_controller *controller, uint8_t config[VHOST_CONFIG_BYTES]);
@@ -38,6 +38,8 @@ struct vhost_controller {
     uint64_t tolerated_features;
 
     uint64_t numa_nodes; /* where its drives are, as in struct bdev. The device may change it */
+
+    bool delayed; /* it has no socket yet. The device may set it before it publishes */
 
     char name[NAME_BYTES];
     char path[SOCKET_PATH_BYTES];
@@ -77,6 +79,8 @@ int vhost_controller_init(struct vhost_controller *controller,
                           const struct vhost_controller_options *options, struct error *error);
 /* Opens the socket, and lists the controller. */
 int vhost_controller_publish(struct vhost_controller *controller, struct error *error);
+/* Opens the socket of a controller that was published as `delayed`, if it still is. */
+int vhost_controller_listen(struct vhost_controller *controller, struct error *error);
 /* Between these, the controller is locked and no queue runs, so what requests read may change. */
 void vhost_controller_pause(struct vhost_controller *controller);
 void vhost_controller_resume(struct vhost_controller *controller);
@@ -84,3 +88,12 @@ void vhost_controller_resume(struct vhost_controller *controller);
 void vhost_controller_poke(struct vhost_controller *controller, unsigned index);
 /* Tells the guests that the configuration space has changed. */
 void vhost_controller_announce_config(struct vhost_controller *controller);
+
+/* With the controller's lock instead. Queues that start from now on wait for this too. */
+static inline void vhost_controller_hold(struct vhost_controller *controller,
+                                         struct queue_hold hold)
+{
+    if (hold.qos_changes > controller->hold.qos_changes ||
+        (hold.qos_changes == controller->hold.qos_changes && hold.until > controller->hold.until))
+        controller->hold = hold;
+}

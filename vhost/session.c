@@ -38,6 +38,7 @@ static void start_queue(struct vhost_session *session, unsigned index)
         !session->memory.count || controller->closing)
         return;
 
+    const struct queue_handler *handler = controller->ops->handler(controller, index);
     struct queue_setup setup = {
         .ring = {.memory = &session->memory,
                  .features = session->features,
@@ -48,7 +49,7 @@ static void start_queue(struct vhost_session *session, unsigned index)
                  .position = queue->position,
                  .record = find_record(session, index),
                  .reseed = queue->reseed},
-        .handler = controller->ops->handler(controller, index),
+        .handler = handler,
         .controller = controller,
         .controller_name = controller->name,
         .index = index,
@@ -74,10 +75,8 @@ static void start_queue(struct vhost_session *session, unsigned index)
 static void finish_stop(struct vhost_session *session, struct session_queue *queue)
 {
     struct queue_remains remains = vhost_queue_finish_stop(queue->running);
-    struct queue_hold *hold = &session->controller->hold;
 
-    if (remains.hold.until > hold->until || remains.hold.qos_changes > hold->qos_changes)
-        *hold = remains.hold;
+    vhost_controller_hold(session->controller, remains.hold);
     queue->position = remains.position;
     queue->broken = remains.broken;
     queue->earlier_requests += remains.requests;

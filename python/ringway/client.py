@@ -6,12 +6,13 @@ from ringway.methods.bdev import BdevMethods
 from ringway.methods.framework import FrameworkMethods
 from ringway.methods.lvol import LvolMethods
 from ringway.methods.qos import QosMethods
+from ringway.methods.scsi import ScsiMethods
 from ringway.methods.vhost import VhostMethods
 
 _Self = TypeVar("_Self", bound="Client")
 
 
-class Client(BdevMethods, LvolMethods, QosMethods, VhostMethods, FrameworkMethods):
+class Client(BdevMethods, LvolMethods, QosMethods, VhostMethods, ScsiMethods, FrameworkMethods):
     """A connection to ringwayd. Methods have their RPC names, and `call` reaches any other."""
 
     def __enter__(self: _Self) -> _Self:

@@ -59,8 +59,26 @@ class BlockBackend(TypedDict):
     bdev: str | None
 
 
+class ScsiLun(TypedDict):
+    """`id` is the LUN's number."""
+
+    id: int
+    bdev_name: str
+    shared: bool
+    readonly: bool
+    write_through: bool
+
+
+class ScsiTarget(TypedDict):
+    scsi_dev_num: int
+    id: int
+    target_name: str
+    luns: list[ScsiLun]
+
+
 class ControllerBackend(TypedDict, total=False):
     block: BlockBackend
+    scsi: list[ScsiTarget]
 
 
 class Controller(TypedDict):

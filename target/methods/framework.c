@@ -105,8 +105,9 @@ RPC_METHOD(framework_get_subsystems)
 {
     if (!rpc_parse(params, error))
         return NULL;
-    return json_pack("[{ss s[]} {ss s[s]}]", "subsystem", "bdev", "depends_on", "subsystem",
-                     "vhost_blk", "depends_on", "bdev");
+    return json_pack("[{ss s[]} {ss s[s]} {ss s[s]}]", "subsystem", "bdev", "depends_on",
+                     "subsystem", "vhost_blk", "depends_on", "bdev", "subsystem", "vhost_scsi",
+                     "depends_on", "bdev");
 }
 
 RPC_METHOD(framework_get_config)
@@ -116,7 +117,8 @@ RPC_METHOD(framework_get_config)
 
     if (!rpc_parse(params, error, REQUIRED("name", &name), OPTIONAL("with_batches", &with_batches)))
         return NULL;
-    if (strcmp(name, "bdev") != 0 && strcmp(name, "vhost_blk") != 0)
+    if (strcmp(name, "bdev") != 0 && strcmp(name, "vhost_blk") != 0 &&
+        strcmp(name, "vhost_scsi") != 0)
         return rpc_true_unless(
             fail(error, -EINVAL,
                  "there is no subsystem '%.100s'; framework_get_subsystems lists them", name));

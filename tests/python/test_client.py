@@ -107,6 +107,12 @@ def test_every_typed_method(start_rig):
     rig.disconnect()
     rig.wait_sessions(0)
     client.vhost_delete_controller("vm0")
+    client.vhost_create_scsi_controller("vm1", delay=True)
+    assert client.vhost_scsi_controller_add_target("vm1", -1, "null", lun=1) == 0
+    client.vhost_start_scsi_controller("vm1")
+    assert client.vhost_get_controllers("vm1")[0]["backend_specific"]["scsi"]
+    client.vhost_scsi_controller_remove_target("vm1", 0, lun=1)
+    client.vhost_delete_controller("vm1")
     client.bdev_null_delete("null")
     client.bdev_malloc_delete("ram")
     client.bdev_uring_delete("uring")

@@ -1,0 +1,45 @@
+#include "target/state_dir.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "vhost/scsi/store.h"
+
+static int folder_fd = -1;
+
+static int sync_parent(void)
+{
+    int parent = openat(folder_fd, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int rc = parent < 0 || fsync(parent) < 0 ? last_errno() : 0;
+
+    close_fd(&parent);
+    return rc;
+}
+
+int state_dir_open(const char *path, struct error *error)
+{
+    if (!path)
+        return 0;
+
+    bool created = mkdir(path, 0700) == 0;
+    if ((!created && errno != EEXIST) ||
+        (folder_fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+        return fail(error, last_errno(), "cannot use the state folder '%s'", path);
+    if (flock(folder_fd, LOCK_EX | LOCK_NB) < 0)
+        return errno == EWOULDBLOCK
+                   ? fail(error, -EBUSY, "another daemon uses the state folder '%s'", path)
+                   : fail(error, last_errno(), "cannot lock the state folder '%s'", path);
+
+    int rc = created ? sync_parent() : 0;
+    if (rc < 0)
+        return fail(error, rc, "cannot make the state folder '%s' durable", path);
+    return scsi_store_open(path, error);
+}
+
+void state_dir_close(void)
+{
+    scsi_store_close();
+    close_fd(&folder_fd);
+}

@@ -1,0 +1,55 @@
+/* The vhost-user-scsi controller: virtio-scsi (virtio 1.2, 5.6) in front of vhost/scsi/. */
+#pragma once
+
+#include <linux/virtio_scsi.h>
+
+#include "vhost/controller.h"
+#include "vhost/scsi/scsi.h"
+
+#define SCSI_CONTROL_QUEUE 0
+#define SCSI_EVENT_QUEUE 1
+#define SCSI_EVENTS_MAX 256
+
+/* Changes that the guest has not been told of. The control lock's holder adds; reactors take. */
+struct scsi_events {
+    uint32_t added, taken;
+    bool missed;
+    uint32_t ring[SCSI_EVENTS_MAX];
+};
+
+struct vhost_scsi {
+    struct scsi_port port;
+    struct scsi_events events;
+    struct vhost_controller controller;
+};
+
+extern const struct vhost_device_ops vhost_scsi_ops;
+extern const struct queue_handler scsi_request_handler, scsi_control_handler, scsi_event_handler;
+
+/* With the control lock. With `delay`, the socket waits for vhost_controller_listen(). */
+int vhost_scsi_create(const struct vhost_controller_options *options, bool delay,
+                      struct error *error);
+void vhost_scsi_announce(struct vhost_scsi *scsi, enum scsi_change change, unsigned target,
+                         unsigned lun);
+
+/* On the reactor. Whether the first `bytes` of the writable buffers can take an answer. */
+bool vhost_scsi_can_answer(const struct vhost_request *request, size_t bytes);
+uint8_t vhost_scsi_response(enum scsi_response response);
+
+static inline struct vhost_scsi *scsi_of(const struct vhost_controller *controller)
+{
+    return container_of(controller, struct vhost_scsi, controller);
+}
+
+/* These read the 8 bytes that address a LUN. What is malformed gives one that cannot exist. */
+static inline uint8_t addressed_target(const uint8_t *address)
+{
+    return address[0] == 1 ? address[1] : SCSI_TARGETS;
+}
+
+static inline unsigned addressed_lun(const uint8_t *address)
+{
+    bool plain = !((address[2] & ~0x40) | address[4] | address[5] | address[6] | address[7]);
+
+    return plain ? address[3] : SCSI_LUNS;
+}
