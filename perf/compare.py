@@ -110,7 +110,7 @@ def await_rpc(target: Target, client: Client) -> None:
     raise target.failure("it did not start")
 
 
-def provision(target: Target, vms: int, packed: bool) -> None:
+def provision(target: Target, vms: int, packed: bool, scsi: bool = False) -> None:
     with Client(target.folder / "rpc") as client:
         await_rpc(target, client)
         if target.name == "spdk":
@@ -121,9 +121,11 @@ def provision(target: Target, vms: int, packed: bool) -> None:
         for socket in target.sockets(vms):
             name = socket.name
             client.call("bdev_null_create", name=name, num_blocks=DISK_BLOCKS, block_size=512)
-            client.call(
-                "vhost_create_blk_controller", ctrlr=name, dev_name=name, packed_ring=packed
-            )
+            if scsi:
+                client.vhost_create_scsi_controller(name, packed_ring=packed or None)
+                client.vhost_scsi_controller_add_target(name, 0, name)
+            else:
+                client.vhost_create_blk_controller(name, name, packed_ring=packed)
 
 
 def take_turn(target: Target, args: argparse.Namespace) -> float:
@@ -132,6 +134,7 @@ def take_turn(target: Target, args: argparse.Namespace) -> float:
     command += [f"--cpumask=[{args.load_cpu}]", f"--depth={args.depth}"]
     command += [f"--time={args.seconds}", f"--warmup={WARMUP_SECONDS}"]
     command += ["--packed"] if args.packed else []
+    command += ["--scsi"] if args.scsi else []
     command += [*args.flags, *map(str, target.sockets(args.vms))]
     target.process.send_signal(signal.SIGCONT)
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -165,7 +168,7 @@ def compare(args: argparse.Namespace) -> None:
         targets = []
         for name, command in commands.items():
             target = stack.enter_context(running(name, command, args.target_cpu))
-            provision(target, args.vms, args.packed)
+            provision(target, args.vms, args.packed, args.scsi)
             target.process.send_signal(signal.SIGSTOP)
             targets.append(target)
         for turn, target in itertools.product(range(1, args.turns + 1), targets):
@@ -189,6 +192,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--vms", type=int, default=2, help="VMs, each with its own disk (2)")
     add("--depth", type=int, default=64, help="requests in flight in each VM (64)")
     add("--packed", action="store_true", help="packed rings")
+    add("--scsi", action="store_true", help="SCSI controllers, not blk ones")
     add("--target-cpu", type=int, default=cpus[0], help="the reactor's CPU (the first)")
     add("--load-cpu", type=int, default=cpus[-1], help="ringway-perf's CPU (the last)")
     add("--build", type=Path, default=ROOT / "build", help="the folder with Ringway's programs")
@@ -198,6 +202,8 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("turns", "seconds", "vms", "depth"):
         if getattr(args, name) <= 0:
             parser.error(f"--{name} must be above 0")
+    if args.scsi and args.packed and os.environ.get("SPDK_VHOST"):
+        parser.error("SPDK has no packed rings for SCSI")
     if len({args.target_cpu, args.load_cpu} & set(cpus)) < 2:
         parser.error(f"the target and the load need two different CPUs out of {cpus}")
     for program in ("ringwayd", "ringway-perf"):

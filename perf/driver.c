@@ -20,7 +20,7 @@
 
 /* Constant in each copy of the loop, so that a request pays for no test of them. */
 struct ring_mode {
-    bool packed, indirect;
+    bool packed, indirect, scsi;
 };
 
 struct batch {
@@ -38,8 +38,12 @@ static ALWAYS_INLINE void add_request(struct queue *queue, unsigned index, bool 
     struct slot *slot = &queue->slots[index];
     struct chain chain;
 
-    blk_build(&queue->blk, index, &slot->io, is_flush, queue->workload.block_bytes,
-              queue->guest_shift, &chain);
+    if (mode.scsi)
+        scsi_build(&queue->scsi, index, &slot->io, is_flush, queue->workload.block_bytes,
+                   queue->guest_shift, &chain);
+    else
+        blk_build(&queue->blk, index, &slot->io, is_flush, queue->workload.block_bytes,
+                  queue->guest_shift, &chain);
     slot->descriptors = mode.indirect ? 1 : chain.count;
     if (mode.packed)
         packed_add(&queue->packed, index, &chain, mode.indirect);
@@ -146,12 +150,12 @@ static ALWAYS_INLINE unsigned find(const struct driver *driver, struct batch *ba
     return next;
 }
 
-static COLD int explain_stray(const struct queue *queue, uint32_t id, bool known,
-                              struct error *error)
+static COLD void explain_stray(const struct queue *queue, uint32_t id, bool known,
+                               struct error *error)
 {
-    return fail(error, -EPROTO, "queue %u completed id %u, which %s",
-                (unsigned)(queue - queue->vm->queues), id,
-                known ? "is not in flight: a doubled completion" : "is unknown");
+    error_format(error, -EPROTO, "queue %u completed id %u, which %s",
+                 (unsigned)(queue - queue->vm->queues), id,
+                 known ? "is not in flight: a doubled completion" : "is unknown");
 }
 
 /* Stores the slots of the share's completions, and corrects its count. */
@@ -166,9 +170,14 @@ static ALWAYS_INLINE int reap(struct share *share, uint16_t *slots, struct ring_
         uint32_t id = mode.packed ? packed_used_id(&queue->packed) : split_take_used(&queue->split);
         uint32_t index = mode.packed ? id : split_slot_of(id, mode.indirect);
 
-        if (unlikely(index >= queue->depth || !queue->slots[index].descriptors))
-            return explain_stray(queue, id, index < queue->depth, error);
-        blk_prefetch(&queue->blk, index);
+        if (unlikely(index >= queue->depth || !queue->slots[index].descriptors)) {
+            explain_stray(queue, id, index < queue->depth, error);
+            return -EPROTO;
+        }
+        if (mode.scsi)
+            scsi_prefetch(&queue->scsi, index);
+        else
+            blk_prefetch(&queue->blk, index);
         if (mode.packed)
             packed_skip_used(&queue->packed, mode.indirect ? 1 : queue->slots[index].descriptors);
         else
@@ -190,7 +199,8 @@ static ALWAYS_INLINE int refill(struct driver *driver, const struct share *share
 
     for (unsigned i = 0; i < count; i++) {
         const struct io *io = &queue->slots[slots[i]].io;
-        int rc = blk_check(&queue->blk, slots[i], io, error);
+        int rc = mode.scsi ? scsi_check(&queue->scsi, slots[i], io, error)
+                           : blk_check(&queue->blk, slots[i], io, error);
         if (likely(rc == 0))
             rc = workload_complete(&queue->workload, io, error);
         if (unlikely(rc < 0))
@@ -248,23 +258,30 @@ static ALWAYS_INLINE int poll_in_mode(struct driver *driver, unsigned laps, stru
     return 0;
 }
 
-int driver_poll(struct driver *driver, unsigned laps, struct error *error)
+static ALWAYS_INLINE int poll_device(struct driver *driver, unsigned laps, bool scsi,
+                                     struct error *error)
 {
     const struct options *options = driver->options;
 
     if (options->packed && options->no_indirect)
-        return poll_in_mode(driver, laps, (struct ring_mode){.packed = true}, error);
+        return poll_in_mode(driver, laps, (struct ring_mode){true, false, scsi}, error);
     if (options->packed)
-        return poll_in_mode(driver, laps, (struct ring_mode){.packed = true, .indirect = true},
-                            error);
+        return poll_in_mode(driver, laps, (struct ring_mode){true, true, scsi}, error);
     if (options->no_indirect)
-        return poll_in_mode(driver, laps, (struct ring_mode){0}, error);
-    return poll_in_mode(driver, laps, (struct ring_mode){.indirect = true}, error);
+        return poll_in_mode(driver, laps, (struct ring_mode){false, false, scsi}, error);
+    return poll_in_mode(driver, laps, (struct ring_mode){false, true, scsi}, error);
+}
+
+int driver_poll(struct driver *driver, unsigned laps, struct error *error)
+{
+    return driver->options->scsi ? poll_device(driver, laps, true, error)
+                                 : poll_device(driver, laps, false, error);
 }
 
 void driver_fill(struct driver *driver, struct queue *queue)
 {
-    struct ring_mode mode = {driver->options->packed, !driver->options->no_indirect};
+    struct ring_mode mode = {driver->options->packed, !driver->options->no_indirect,
+                             driver->options->scsi};
     uint64_t now = clock_ticks();
 
     ASSERT(!queue->in_flight);

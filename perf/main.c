@@ -20,7 +20,7 @@ static const struct command_entry {
     int (*function)(struct run *run, struct error *error);
 } commands[] = {
     {"vhost", COMMAND_VHOST, "SOCKET...", UINT_MAX,
-     "Play one VM for each vhost-user-blk socket, all from one thread.", command_vhost},
+     "Play one VM for each vhost-user socket, all from one thread.", command_vhost},
     {"bdev", COMMAND_BDEV, "SPEC", 1,
      "Drive a bdev in this process: null[:SIZE], malloc[:SIZE], uring:PATH or aio:PATH.",
      command_bdev},

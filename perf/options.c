@@ -72,6 +72,10 @@ static const struct flag flags[] = {
     {"split", 0, COMMAND_BDEV, VALUE_NUMBER, FIELD(split), 1, 1024, "split the bdev into N disks"},
     {"volume", 0, COMMAND_BDEV, VALUE_NUMBER, FIELD(volume_depth), 1, 1000,
      "drive a full logical volume of N layers, on null or malloc"},
+    {"scsi", 0, COMMAND_VHOST, VALUE_NONE, FIELD(scsi), 0, 0, "the sockets are SCSI controllers"},
+    {"target", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(scsi_target), 0, 255,
+     "with --scsi, the disk's target (0)"},
+    {"lun", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(scsi_lun), 0, 255, "with --scsi, its LUN (0)"},
     {"queues", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(queues), 1, 256, "queues of each VM (1)"},
     {"ring-size", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(ring_size), 4, MAX_RING_SIZE,
      "descriptors in a ring (128, or what the depth needs)"},
@@ -259,6 +263,8 @@ int options_parse(struct options *options, enum command command, int argc, char 
         return fail(error, -EINVAL, "--block-size must be a multiple of %d", SECTOR_BYTES);
     if (options->count && options->warmup_seconds > 0)
         return fail(error, -EINVAL, "--warmup goes with --time, not with --count");
+    if (!options->scsi && (options->scsi_target || options->scsi_lun))
+        return fail(error, -EINVAL, "--target and --lun go with --scsi");
     if (options->verify && options->flush_percent == 100)
         return fail(error, -EINVAL, "--verify has nothing to check with only flushes");
     if (!options->count && options->seconds == 0)

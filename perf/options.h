@@ -51,6 +51,8 @@ struct options {
     bool no_inflight;
     bool interrupts;
     bool hugepages;
+    bool scsi;
+    uint64_t scsi_target, scsi_lun;
 
     /* bdev */
     uint64_t split;        /* 0: no split layer */

@@ -19,6 +19,8 @@ static int plan_layout(const struct options *options, struct layout *layout, str
     unsigned size = options->ring_size;
     size_t driver_bytes = options->packed ? sizeof(uint32_t) : split_driver_area_bytes(size);
     size_t device_bytes = options->packed ? sizeof(uint32_t) : split_device_area_bytes(size);
+    size_t requests_bytes =
+        options->scsi ? scsi_requests_bytes(options->depth) : blk_requests_bytes(options->depth);
     size_t buffers_bytes = 0;
 
     int rc = workload_buffers_size(options, options->operand_count * options->queues,
@@ -27,8 +29,7 @@ static int plan_layout(const struct options *options, struct layout *layout, str
     layout->device_area = align_up(layout->driver_area + driver_bytes, AREA_ALIGNMENT);
     layout->requests = align_up(layout->device_area + device_bytes, AREA_ALIGNMENT);
     /* The extra page is room for stagger(). */
-    layout->buffers =
-        align_up(layout->requests + blk_requests_bytes(options->depth), PAGE_BYTES) + PAGE_BYTES;
+    layout->buffers = align_up(layout->requests + requests_bytes, PAGE_BYTES) + PAGE_BYTES;
     layout->total = layout->buffers + buffers_bytes;
     return rc;
 }
@@ -42,12 +43,31 @@ static size_t stagger(unsigned ring_number)
     return ring_number * AREA_ALIGNMENT % PAGE_BYTES;
 }
 
-static int create_queue(struct vm *vm, const struct options *options, const struct layout *layout,
-                        const struct disk_geometry *geometry, struct error *error)
+/* An idle queue needs no buffers. */
+static size_t queue_offset(const struct options *options, const struct layout *layout,
+                           unsigned index)
 {
-    unsigned index = vm->queue_count++;
+    size_t busy = MIN(index, options->queues);
+
+    return busy * layout->total + (index - busy) * layout->buffers;
+}
+
+static unsigned idle_queues(const struct options *options)
+{
+    return options->scsi ? SCSI_FIRST_REQUEST_QUEUE : 0;
+}
+
+static unsigned index_on_device(const struct vm *vm, const struct options *options, unsigned index)
+{
+    return (index + idle_queues(options)) % vm->ring_count;
+}
+
+static int create_queue(struct vm *vm, const struct options *options, const struct layout *layout,
+                        struct error *error)
+{
+    unsigned index = vm->ring_count++;
     struct queue *queue = &vm->queues[index];
-    char *memory = vm->memory.base + index * layout->total;
+    char *memory = vm->memory.base + queue_offset(options, layout, index);
     char *ring = memory + stagger(vm->index * options->queues + index);
 
     *queue = (struct queue){
@@ -62,6 +82,8 @@ static int create_queue(struct vm *vm, const struct options *options, const stru
         .kick_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
         .call_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
     };
+    if (options->scsi)
+        queue->scsi = scsi_requests_at(ring + layout->requests, options);
     if (queue->kick_fd < 0 || queue->call_fd < 0)
         return fail(error, last_errno(), "cannot create an eventfd: %s", strerror(errno));
     if (options->packed)
@@ -70,29 +92,51 @@ static int create_queue(struct vm *vm, const struct options *options, const stru
     else
         split_init(&queue->split, &queue->areas, options->ring_size, vm->event_idx, queue->staging);
     queue_set_interrupts(queue, options->packed, false);
+    return 0;
+}
 
-    int rc = workload_init(&queue->workload, options, geometry, vm->index, index, options->queues,
-                           error);
-    for (unsigned slot = 0; rc == 0 && slot < queue->depth; slot++)
-        workload_assign_buffer(&queue->workload, options, memory + layout->buffers, slot,
-                               &queue->slots[slot].io);
+static int create_queues(struct vm *vm, const struct options *options, const struct layout *layout,
+                         struct error *error)
+{
+    unsigned count = options->queues + idle_queues(options);
+
+    int rc = guest_memory_create(&vm->memory, queue_offset(options, layout, count),
+                                 options->hugepages, error);
+    vm->queues = must_alloc(count * sizeof(*vm->queues));
+    while (rc == 0 && vm->ring_count < count)
+        rc = create_queue(vm, options, layout, error);
     return rc;
 }
 
-static int create_queues(struct vm *vm, const struct options *options,
-                         const struct disk_geometry *geometry, struct error *error)
+static int create_workloads(struct vm *vm, const struct options *options,
+                            const struct layout *layout, const struct disk_geometry *geometry,
+                            struct error *error)
 {
-    struct layout layout;
+    int rc = 0;
 
-    int rc = plan_layout(options, &layout, error);
-    if (rc < 0)
-        return rc;
-    rc =
-        guest_memory_create(&vm->memory, layout.total * options->queues, options->hugepages, error);
-    vm->queues = must_alloc(options->queues * sizeof(*vm->queues));
-    while (rc == 0 && vm->queue_count < options->queues)
-        rc = create_queue(vm, options, &layout, geometry, error);
+    while (rc == 0 && vm->queue_count < options->queues) {
+        unsigned index = vm->queue_count++;
+        struct queue *queue = &vm->queues[index];
+        char *buffers = vm->memory.base + queue_offset(options, layout, index) + layout->buffers;
+
+        if (options->scsi)
+            queue->scsi.sector_shift = __builtin_ctz(geometry->sector_bytes);
+        rc = workload_init(&queue->workload, options, geometry, vm->index, index, options->queues,
+                           error);
+        for (unsigned slot = 0; rc == 0 && slot < queue->depth; slot++)
+            workload_assign_buffer(&queue->workload, options, buffers, slot,
+                                   &queue->slots[slot].io);
+    }
     return rc;
+}
+
+static int check_scsi_queues(const struct vm *vm, const struct options *options,
+                             struct error *error)
+{
+    if (options->queues + SCSI_FIRST_REQUEST_QUEUE <= vm->frontend.max_queues)
+        return 0;
+    return fail(error, -ENOTSUP, "--queues is %lu, SCSI needs 2 more, and the target offers %lu",
+                options->queues, vm->frontend.max_queues);
 }
 
 static int choose_ring_features(struct vm *vm, const struct options *options, uint64_t *features,
@@ -126,15 +170,15 @@ static int hand_over_queues(struct vm *vm, const struct options *options, uint64
     if (vm->inflight)
         rc = frontend_set_features(frontend, features, error);
     if (rc == 0 && vm->inflight)
-        rc = frontend_share_inflight(frontend, vm->queue_count, options->ring_size, error);
+        rc = frontend_share_inflight(frontend, vm->ring_count, options->ring_size, error);
     if (rc == 0)
         rc = frontend_set_features(frontend, features, error);
     if (rc == 0)
         rc = frontend_set_memory(frontend, &vm->memory, error);
-    for (unsigned i = 0; rc == 0 && i < vm->queue_count; i++) {
+    for (unsigned i = 0; rc == 0 && i < vm->ring_count; i++) {
         const struct queue *queue = &vm->queues[i];
         struct frontend_ring ring = {
-            .index = i,
+            .index = index_on_device(vm, options, i),
             .size = options->ring_size,
             .base = options->packed ? PACKED_INITIAL_BASE : 0,
             .areas = queue->areas,
@@ -143,7 +187,7 @@ static int hand_over_queues(struct vm *vm, const struct options *options, uint64
         };
         rc = frontend_set_up_ring(frontend, &ring, error);
     }
-    for (unsigned i = 0; rc == 0 && i < vm->queue_count; i++)
+    for (unsigned i = 0; rc == 0 && i < vm->ring_count; i++)
         rc = frontend_enable_ring(frontend, i, error);
     return rc < 0 ? rc : frontend_sync(frontend, error);
 }
@@ -159,23 +203,31 @@ int vm_start(struct vm *vm, const struct options *options, struct error *error)
 {
     uint64_t protocol_features =
         BIT(PROTOCOL_CONFIG) | (options->no_inflight ? 0 : BIT(PROTOCOL_INFLIGHT_SHMFD));
-    struct disk_geometry geometry;
+    struct disk_geometry geometry = {0};
+    struct layout layout = {0};
     uint64_t features = 0;
 
     int rc = frontend_negotiate(&vm->frontend, protocol_features, error);
     if (rc == 0)
         rc = choose_ring_features(vm, options, &features, error);
     if (rc == 0)
-        rc = blk_probe(&vm->frontend, options, &geometry, &features, error);
+        rc = options->scsi ? check_scsi_queues(vm, options, error)
+                           : blk_probe(&vm->frontend, options, &geometry, &features, error);
     if (rc == 0)
-        rc = create_queues(vm, options, &geometry, error);
-    return rc < 0 ? rc : hand_over_queues(vm, options, features, error);
+        rc = plan_layout(options, &layout, error);
+    if (rc == 0)
+        rc = create_queues(vm, options, &layout, error);
+    if (rc == 0)
+        rc = hand_over_queues(vm, options, features, error);
+    if (rc == 0 && options->scsi)
+        rc = scsi_probe(&vm->queues[0], options, &geometry, error);
+    return rc < 0 ? rc : create_workloads(vm, options, &layout, &geometry, error);
 }
 
 int vm_stop(struct vm *vm, const struct options *options, struct error *error)
 {
-    for (unsigned i = 0; i < vm->queue_count; i++) {
-        int rc = frontend_stop_ring(&vm->frontend, i, error);
+    for (unsigned i = 0; i < vm->ring_count; i++) {
+        int rc = frontend_stop_ring(&vm->frontend, index_on_device(vm, options, i), error);
         if (rc < 0)
             return rc;
         if (queue_has_used(&vm->queues[i], options->packed))
@@ -187,7 +239,7 @@ int vm_stop(struct vm *vm, const struct options *options, struct error *error)
 void vm_destroy(struct vm *vm)
 {
     frontend_close(&vm->frontend);
-    for (unsigned i = 0; i < vm->queue_count; i++) {
+    for (unsigned i = 0; i < vm->ring_count; i++) {
         struct queue *queue = &vm->queues[i];
         close_fd(&queue->kick_fd);
         close_fd(&queue->call_fd);

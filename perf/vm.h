@@ -6,6 +6,7 @@
 #include "perf/ring_packed.h"
 #include "perf/ring_split.h"
 #include "perf/run.h"
+#include "perf/scsi.h"
 #include "perf/workload.h"
 
 /* A request keeps its slot, and with it its descriptors and its buffer, for the whole run. */
@@ -22,7 +23,10 @@ struct queue {
     unsigned in_flight;
     unsigned depth;
     struct slot *slots;
-    struct blk_requests blk;
+    union {
+        struct blk_requests blk;
+        struct scsi_requests scsi;
+    };
     uint64_t guest_shift;
     struct workload workload;
     struct stats *stats;
@@ -40,7 +44,9 @@ struct vm {
     struct frontend frontend;
     struct guest_memory memory;
     struct queue *queues;
-    unsigned queue_count;
+    unsigned queue_count; /* of those that carry requests */
+    unsigned
+        ring_count; /* with SCSI's control and event queues, which follow them, and stay idle */
     bool event_idx, inflight;
     struct stats stats;
 };

@@ -20,8 +20,9 @@ def test_each_turn_is_set_against_its_neighbours():
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the benchmark needs two CPUs")
-def test_ringway_alone():
-    command = [sys.executable, SCRIPT, "--force", "--turns=2", "--seconds=0.1", "--packed"]
+@pytest.mark.parametrize("kind", ["--packed", "--scsi"])
+def test_ringway_alone(kind):
+    command = [sys.executable, SCRIPT, "--force", "--turns=2", "--seconds=0.1", kind]
     result = subprocess.run(
         [*command, "--", "--read-percent=70"],
         env=os.environ | {"SPDK_VHOST": ""},
