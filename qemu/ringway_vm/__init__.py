@@ -8,7 +8,7 @@ with Guest(Machine(disks=[disk])) as guest:
 from .agent import Job, Result
 from .errors import CommandError, DeadlineError, GuestError
 from .guest import Guest
-from .machine import Disk, Machine, Memory
+from .machine import Disk, Machine, Memory, ScsiController
 
 __all__ = [
     "CommandError",
@@ -20,4 +20,5 @@ __all__ = [
     "Machine",
     "Memory",
     "Result",
+    "ScsiController",
 ]

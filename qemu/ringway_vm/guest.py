@@ -13,7 +13,7 @@ from .channel import Channel
 from .errors import GuestError
 from .initramfs import build_initramfs
 from .kernel import guest_kernel
-from .machine import Disk, Machine, quote
+from .machine import Disk, Machine, ScsiController, quote
 from .qmp import Qmp
 
 BOOT_TIMEOUT_S = 240
@@ -80,6 +80,14 @@ class Guest:
         """Returns a disk's path in the guest, such as /dev/vda."""
         function = f"/sys/bus/pci/devices/0000:00:{self.machine.slot(disk):02x}.0"
         name = self.run(f"cd {function}/virtio*/block; echo *").stdout.strip()
+        return f"/dev/{name}"
+
+    def scsi_device(self, controller: ScsiController, target: int = 0, lun: int = 0) -> str:
+        """Waits until the guest has found a LUN, and returns its path, such as /dev/sda."""
+        function = f"/sys/bus/pci/devices/0000:00:{self.machine.slot(controller):02x}.0"
+        folder = f"{function}/virtio*/host*/target*/*:0:{target}:{lun}/block/*"
+        found = f"cd {folder} 2>/dev/null && [ -b /dev/${{PWD##*/}} ]"
+        name = self.run(f"until {found}; do sleep 0.05; done; echo ${{PWD##*/}}").stdout.strip()
         return f"/dev/{name}"
 
     def kernel_log(self) -> str:

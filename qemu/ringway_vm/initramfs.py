@@ -11,9 +11,10 @@ from pathlib import Path, PurePosixPath
 
 from . import host
 from .kernel import Kernel, decompress
-from .machine import Machine
+from .machine import Machine, ScsiController
 
 _AGENT_MODULES = ("virtio_pci", "virtio_console")
+_SCSI_MODULES = ("virtio_scsi", "sd_mod", "sg")
 _SHARING_MODULES = ("9pnet_virtio", "9p", "overlay")
 
 
@@ -23,6 +24,8 @@ def build_initramfs(kernel: Kernel, machine: Machine) -> bytes:
         files |= _program_files(program)
 
     modules = [*_AGENT_MODULES, *(_SHARING_MODULES if machine.host_root else ()), "virtio_blk"]
+    if any(isinstance(disk, ScsiController) for disk in machine.disks):
+        modules += _SCSI_MODULES
     commands = []
     for path, options in _load_order(kernel, [*modules, *machine.modules]).items():
         name = f"modules/{path.name.partition('.')[0]}.ko"

@@ -57,17 +57,32 @@ class Disk:
     reconnect: bool = True
     options: Sequence[str] = ()
 
+    def _device(self) -> tuple[str, str]:
+        """Returns QEMU's name for the device, and its way to size the queues."""
+        return "vhost-user-blk-pci", f"num-queues={self.queues},queue-size={self.queue_size}"
+
     def arguments(self, name: str, *more_options: str) -> list[str]:
         chardev = [f"socket,id={name}-socket,path={quote(self.socket)}"]
         if self.reconnect:
             chardev.append(_reconnect_option())
+        driver, queues = self._device()
         device = [
-            f"vhost-user-blk-pci,id={name},chardev={name}-socket",
-            f"num-queues={self.queues},queue-size={self.queue_size}",
+            f"{driver},id={name},chardev={name}-socket,{queues}",
             f"packed={_switch(self.packed)},event_idx={_switch(self.event_idx)}",
         ]
         device += [*more_options, *self.options]
         return ["-chardev", ",".join(chardev), "-device", ",".join(device)]
+
+
+@dataclass(frozen=True)
+class ScsiController(Disk):
+    """A vhost-user-scsi controller, which goes among a machine's disks."""
+
+    reconnect: bool = False
+    """It needs QEMU 8.2. An older one does not even start with it."""
+
+    def _device(self) -> tuple[str, str]:
+        return "vhost-user-scsi-pci", f"num_queues={self.queues},virtqueue_size={self.queue_size}"
 
 
 @dataclass(frozen=True)

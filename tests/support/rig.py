@@ -89,8 +89,12 @@ class Rig:
 
     def frontend(self, ctrlr="vm0", **options):
         """A Disk that has not connected yet."""
-        self._disks.append(Disk(self.daemon.socket(ctrlr), **options))
-        return self._disks[-1]
+        return self.adopt(Disk(self.daemon.socket(ctrlr), **options))
+
+    def adopt(self, frontend):
+        """Have a front end closed with the rig."""
+        self._disks.append(frontend)
+        return frontend
 
     def connect(self, ctrlr="vm0", **options):
         return self.frontend(ctrlr, **options).open()

@@ -1,0 +1,211 @@
+"""Persistent reservations between VMs, and across restarts."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from scsi.rig import ALL_CORES, ScsiRig
+from support.rig import refused
+from support.scsi import BLOCK, CONFLICT, GOOD, INVALID_FIELD, POWER_ON, Action, Function, cdb10
+
+UUID = "00112233-4455-6677-8899-aabbccddeeff"
+VERSION_1 = Path(__file__).with_name("data") / "reservations-v1"
+A, B = b"a" * BLOCK, b"b" * BLOCK
+PREEMPTED, RELEASED, UNREGISTERED = ((6, 0x2A, qualifier) for qualifier in (3, 4, 5))
+BAD_PARAMETER = (5, 0x26, 0)
+EBADMSG, EBUSY, APTPL = -74, -16, 1
+
+
+def register(*initiators):
+    """Their keys are 1, 2 and so on."""
+    for key, initiator in enumerate(initiators, 1):
+        assert initiator.reserve_out(Action.REGISTER, 0, key) == GOOD
+
+
+def access(initiator):
+    read = initiator.outcome(cdb10(0x28, 0, 1), read=BLOCK)
+    outcomes = {"r": read, "w": initiator.write(0, A, queue=1)}
+    assert set(outcomes.values()) <= {GOOD, CONFLICT}
+    return "".join(kind for kind, outcome in outcomes.items() if outcome == GOOD)
+
+
+def test_who_may_do_what_under_each_type(scsi, rig):
+    holder, registrant, outsider = everyone = scsi.share(3, rig.bdev("disk"))
+    register(holder, registrant)
+    for kind, rights in {
+        1: ["rw", "r", "r"],
+        3: ["rw", "", ""],
+        5: ["rw", "rw", "r"],
+        6: ["rw", "rw", ""],
+        7: ["rw", "rw", "r"],
+        8: ["rw", "rw", ""],
+    }.items():
+        assert holder.reserve_out(Action.RESERVE, 1, kind=kind) == GOOD
+        assert outsider.reservation() == (1 if kind < 7 else 0, kind)
+        assert [access(each) for each in everyone] == rights
+        assert outsider.outcome(cdb10(0x41, 0, 1), A) == CONFLICT
+        assert registrant.reserve_out(Action.RESERVE, 2, kind=kind) == (CONFLICT, GOOD)[kind >= 7]
+        assert holder.reserve_out(Action.RELEASE, 1, kind=1 if kind > 1 else 3) == (5, 0x26, 4)
+        assert holder.reserve_out(Action.RELEASE, 1, kind=kind) == GOOD
+        assert registrant.attentions() == [RELEASED] * (kind >= 5)
+        assert access(outsider) == "rw"
+
+
+@pytest.mark.parametrize("action", [Action.PREEMPT, Action.PREEMPT_AND_ABORT])
+def test_after_a_preempt_no_write_of_the_loser_lands(scsi, action):
+    fault = scsi.faulty_bdev()
+    loser, winner = scsi.share()
+    register(loser, winner)
+    assert loser.reserve_out(Action.RESERVE, 1, kind=5) == GOOD
+    fault.set(hold=["write"])
+    early = [loser.begin_write(0, A, queue=queue) for queue in range(2)]
+    fault.wait_held(2)
+    preempt = winner.begin_reserve_out(action, 2, 1, 5)
+    scsi.settle()
+    late = [loser.begin_write(1, A, queue=queue) for queue in range(2)]
+    scsi.settle()
+    assert not winner.is_done(preempt)
+    fault.release()
+    assert winner.wait(preempt).outcome == GOOD
+    assert all(loser.is_done(write) for write in early)
+    assert [loser.wait(write).outcome for write in late] == [CONFLICT] * 2
+    assert loser.write(1, A) == CONFLICT
+    assert fault["write"] == 2
+    assert loser.attentions() == [UNREGISTERED]
+    assert (loser.keys(), loser.reservation()) == ([2], (2, 5))
+    assert winner.write(1, B) == GOOD
+
+    assert loser.manage(Function.LUN_RESET) == 0
+    scsi.remove()
+    scsi.add("disk", shared=True)
+    assert loser.attentions() == [POWER_ON]
+    assert loser.write(1, A) == CONFLICT
+
+
+def test_the_rules_of_keys(scsi, rig):
+    first, second, third = scsi.share(3, rig.bdev("disk"))
+    assert first.reserve_out(Action.RESERVE, 0, kind=1) == CONFLICT
+    assert first.reserve_out(Action.REGISTER, 9, 1) == CONFLICT
+    register(first, second, third)
+    assert first.reserve_out(Action.CLEAR, 2) == CONFLICT
+    assert first.reserve_out(Action.RESERVE, 1, kind=2) == INVALID_FIELD
+    assert first.reserve_out(Action.PREEMPT, 1, 9, 1) == CONFLICT
+    assert first.reserve_out(Action.PREEMPT, 1, 0, 1) == BAD_PARAMETER
+    assert third.reserve_out(Action.RESERVE, 3, kind=1) == GOOD
+    assert third.reserve_out(Action.REGISTER_ANYWAY, 0, 7) == GOOD
+
+    # To preempt one who does not hold the reservation leaves that with its holder.
+    assert second.reserve_out(Action.PREEMPT, 2, 1, 3) == GOOD
+    assert (second.keys(), second.reservation()) == ([2, 7], (7, 1))
+    status = second.reserve_in(3)
+    assert (status[3], status[8 + 12], status[56 + 12 : 56 + 14]) == (5, 0, b"\1\1")
+    assert third.reserve_out(Action.REGISTER, 7, 0) == GOOD
+    assert second.reservation() is None
+
+    assert first.attentions() == [UNREGISTERED]
+    register(first)
+    assert first.reserve_out(Action.RESERVE, 1, kind=8) == GOOD
+    assert second.reserve_out(Action.PREEMPT, 2, 0, 3) == GOOD
+    assert first.attentions() == [UNREGISTERED]
+    assert (first.keys(), first.reservation()) == ([2], (2, 3))
+    register(first)
+    assert first.reserve_out(Action.CLEAR, 1) == GOOD
+    assert second.attentions() == [PREEMPTED]
+    assert (second.keys(), second.reservation()) == ([], None)
+
+
+def test_sharing_must_be_asked_for_by_all(scsi, rig):
+    for ctrlr in ("vm0", "vm1"):
+        scsi.create(ctrlr)
+    for bdev, shared in (("mine", False), ("ours", True)):
+        scsi.add(rig.bdev(bdev), -1, shared=shared)
+        with refused(EBUSY, "claimed by controller 'vm0'"):
+            scsi.add(bdev, ctrlr="vm1", shared=not shared)
+    with refused(EBUSY, "claimed"):
+        rig.export("blk", "ours")
+    with refused(EBUSY, "already serves"):
+        scsi.add("ours", 5, shared=True)
+
+
+def test_without_a_state_folder_nothing_is_promised(scsi, rig):
+    (initiator,) = scsi.share(1, rig.bdev("disk"))
+    assert [byte & 1 for byte in initiator.reserve_in(2)[2:4]] == [0, 0]
+    assert initiator.reserve_out(Action.REGISTER, 0, 1, flags=APTPL) == BAD_PARAMETER
+    assert "a restart will lose its reservations" in rig.daemon.log()
+
+
+@pytest.fixture
+def stored(start_rig, tmp_path):
+    """A ScsiRig with a state folder and a bdev, and the path of that bdev's reservations."""
+    rig = start_rig(*ALL_CORES, "--state-dir", tmp_path / "state")
+    rig.bdev("disk", "uring", uuid=UUID)
+    return ScsiRig(rig), tmp_path / "state" / "reservations" / UUID
+
+
+def test_a_crash_does_not_lift_a_fence(stored, tmp_path):
+    scsi, file = stored
+    daemon = scsi.rig.daemon
+    loser, winner = scsi.share()
+    names = ("bdev", "vhost_scsi")
+    saved = [{"subsystem": n, "config": scsi.rpc("framework_get_config", name=n)} for n in names]
+    (tmp_path / "config").write_text(json.dumps({"subsystems": saved}))
+    assert [byte & 1 for byte in winner.reserve_in(2)[2:4]] == [1, 1]
+    register(loser, winner)
+    assert winner.reserve_out(Action.RESERVE, 2, kind=5) == GOOD
+    assert winner.reserve_out(Action.PREEMPT_AND_ABORT, 2, 1, 5) == GOOD
+    daemon.kill()
+    assert file.read_bytes() == VERSION_1.read_bytes()
+
+    daemon.restart(*daemon.args, "-c", tmp_path / "config")
+    for initiator in (loser, winner):
+        initiator.reconnect()
+        assert initiator.attentions() == [POWER_ON]
+    assert (loser.write(0, A), winner.write(0, B)) == (CONFLICT, GOOD)
+    assert winner.reserve_out(Action.CLEAR, 2) == GOOD
+    assert not list(file.parent.iterdir())
+
+
+def test_a_bad_file_refuses_its_disk_and_is_kept(stored):
+    scsi, file = stored
+    good = VERSION_1.read_bytes()
+    scsi.create("other")
+    for contents, cause in [
+        (b"", "damaged"),
+        (good[:-1], "wrong length"),
+        (good + b"\0", "wrong length"),
+        (good[:40] + b"\3" + good[41:], "checksum"),
+        (good[:8] + b"\2" + good[9:], "newer version"),
+    ]:
+        file.write_bytes(contents)
+        with refused(EBADMSG, cause, file):
+            scsi.add("disk", ctrlr="other")
+        assert file.read_bytes() == contents
+        assert not scsi.rig.describe("disk")["claimed"]
+    shutil.copy(VERSION_1, file.with_name(scsi.rig.describe(scsi.rig.bdev("twin"))["uuid"]))
+    with refused(EBADMSG, "another disk"):
+        scsi.add("twin", ctrlr="other")
+
+    shutil.copy(VERSION_1, file)
+    assert [access(initiator) for initiator in scsi.share()] == ["r", "rw"]
+
+
+def test_a_change_that_cannot_be_saved_is_not_made(stored):
+    scsi, file = stored
+    first, second = scsi.share()
+    assert first.reserve_out(Action.REGISTER, 0, 1, flags=APTPL) == GOOD
+    before = file.read_bytes()
+    file.with_suffix(".new").mkdir()
+    assert first.reserve_out(Action.RESERVE, 1, kind=3) == (4, 0x44, 0)
+    assert (access(second), file.read_bytes()) == ("rw", before)
+    file.with_suffix(".new").rmdir()
+    assert first.reserve_out(Action.RESERVE, 1, kind=3) == GOOD
+    assert access(second) == ""
+
+
+def test_a_state_folder_has_one_daemon(stored, start_daemon, tmp_path):
+    second = start_daemon("--state-dir", tmp_path / "state", start=False)
+    assert "another daemon uses the state folder" in second.refusal()
+    lost = start_daemon("--state-dir", tmp_path / "no" / "parent", start=False)
+    assert "cannot use the state folder" in lost.refusal()
