@@ -155,6 +155,16 @@ static void use(struct lvol_store *store, unsigned choice)
         ;
 }
 
+/* A salvage walks the table of all the clusters that a catalog claims, even past the drive's end.
+ */
+static bool is_costly_to_salvage(void)
+{
+    const struct lvol_catalog *first = (void *)(drive.data + CATALOGS);
+    const struct lvol_catalog *second = (void *)(drive.data + CATALOGS + LVOL_PAGE);
+
+    return MAX(first->cluster_count, second->cluster_count) > 10000;
+}
+
 static bool is_whole(void)
 {
     struct lvol_findings findings;
@@ -178,6 +188,8 @@ void fuzz_one(struct input *input)
     memcpy(drive.data, original, DRIVE_BYTES);
     while (input->left)
         change(input);
+    if (mode >= LVOL_OPEN_SALVAGE && is_costly_to_salvage())
+        mode = LVOL_OPEN_ADOPT;
 
     bool whole = is_whole();
     drive.forbids_changes = !whole || mode >= LVOL_OPEN_SALVAGE;

@@ -67,6 +67,73 @@ def recovery():
     return guests(scripts)
 
 
+def command(cdb, data=b"", out=0, back=0, lun=0, **options):
+    header = struct.pack("<4B4xQ3x32s", 1, 0, 0x40, lun, 7, bytes.fromhex(cdb))
+    return request(header + data, out, 108 + back, **options)
+
+
+def reserve(action, key=0, other=0, kind=0, queue=0):
+    keys = struct.pack(">QQ8x", key, other)
+    return command(f"5f {action:02x} {kind:02x} 0000 00000018", keys, queue=queue) + TURNS
+
+
+def manage(function):
+    header = struct.pack("<II4B4xQ", 0, function, 1, 0, 0x40, 0, 7)
+    return request(header, back=108, place=9, queue=2) + TURNS
+
+
+# CDBs, without their last zeros.
+SCSI_READS = """
+    03 01 0000ff, 08 000001 01, 12 00 0000ff, 12 01 0000ff, 12 01 8000ff, 12 01 8300ff,
+    12 01 b000ff, 12 01 b100ff, 12 01 b200ff, 1a 00 3f00ff, 5a 10 3f00000000 00ff, 1b 000000 01,
+    1e, 25, 28 00 00000001 00 0001, 2f 00 00000001 00 0001, 35, 37 00 00 00000000 00ff,
+    88 00 0000000000000001 00000001, 9e 10 0000000000000000 00000020, a0 0000000000 00000100,
+    9e 12 0000000000000000 00000040, a3 0c 80 000000 00001000, a3 0c 81 280000 00001000
+"""
+SCSI_WRITES = """
+    0a 000001 01, 2a 08 00000001 00 0001, 2e 02 00000001 00 0001, 2f 02 00000001 00 0001,
+    41 08 00000001 00 0009, 8b 00 0000000000000001 00000001, 93 00 0000000000000001 00000009,
+    aa 00 00000001 00000001
+"""
+COMPARE_AND_WRITE = "89 00 0000000000000001 00000001"
+
+
+def scsi():
+    write = command("2a 00 00000001 00 0001", out=512)
+    unmap = struct.pack(">HH4xQI4x", 22, 16, 1, 8)
+    control_page = bytes(4) + bytes.fromhex("0a0a 0410 08") + bytes(7)
+    reports = b"".join(command(f"5e {n:02x} 0000000000 1000", back=4096) + TURNS for n in range(4))
+    registered = reserve(0, other=1) + reserve(6, other=2, queue=1)
+    scripts = [
+        command(cdb, back=4096, pieces=n % 3 + 1) + TURNS
+        for n, cdb in enumerate(SCSI_READS.split(","))
+    ]
+    scripts += [command(cdb, b"\1", out=511) + TURNS for cdb in SCSI_WRITES.split(",")]
+    scripts += [
+        step(HOLD) + write + command(COMPARE_AND_WRITE, out=1024, place=8, queue=1) + TURNS,
+        command("42 000000000000 0018", unmap),
+        command("15 10 0000 10", control_page) + TURNS + write,
+        registered + reserve(1, 1, kind=3) + reports + reserve(5, 2, 1, 1, queue=1) + write,
+        registered + reserve(1, 1, kind=7) + reserve(2, 1, kind=7) + reserve(3, 1),
+        request(b"", back=108, queue=3) * 3 + b"".join(step(OPERATE, "B", n) for n in (0, 1, 0)),
+        step(OPERATE, "B", 0) + (command("25", back=8, lun=1) + TURNS) * 2,
+        request(struct.pack("<I4B8x", 1, 1, 0, 0x40, 0), back=108, queue=2),
+        step(HOLD) + write + TURNS + step(CRASH, "H", 0),
+    ]
+    scripts += [step(HOLD) + write + TURNS + manage(function) for function in range(8)]
+    # The first command of each initiator meets a unit attention.
+    ready = command("00") + command("00", queue=1) + TURNS
+    for number, script in enumerate(scripts):
+        yield struct.pack("<BBBH", 0, number % 2, 15, 0) + ready + script
+
+
+def reservations():
+    for kind, count in ((0, 1), (1, 2), (6, 2), (8, 3)):
+        header = struct.pack("<B8sI20xIBBH", 7, b"RWAYRESV", 1, 5, kind, 0, count)
+        names = (b"other", b"vm", b"x" * 127)[:count]
+        yield header + b"".join(struct.pack("<Q128s", 9, name) for name in names)
+
+
 def store():
     def change(part, offset, value, flags=0):
         return struct.pack("<BHI", 3 << 5 | flags | part, offset, value)
@@ -138,6 +205,16 @@ STORIES = [
     ],
     [NULL, BLK, call("bdev_null_delete", name="a"), call("vhost_delete_controller", ctrlr="vm")],
     [
+        NULL,
+        call("vhost_create_scsi_controller", ctrlr="vm", delay=True),
+        call(
+            "vhost_scsi_controller_add_target", ctrlr="vm", scsi_target_num=0, bdev_name="a", lun=0
+        ),
+        call("vhost_start_scsi_controller", ctrlr="vm"),
+        call("vhost_get_controllers"),
+        call("vhost_scsi_controller_remove_target", ctrlr="vm", scsi_target_num=0),
+    ],
+    [
         *POOL,
         call("bdev_lvol_snapshot", lvol_name="p/v", snapshot_name="s"),
         call("bdev_lvol_clone", snapshot_name="p/s", clone_name="c"),
@@ -196,4 +273,4 @@ def config():
     yield f"\ufeff// one\n/* two */{text}".encode()
 
 
-SEEDS = {seeds.__name__: seeds for seeds in (blk, recovery, store, rpc, config)}
+SEEDS = {seeds.__name__: seeds for seeds in (blk, recovery, scsi, reservations, store, rpc, config)}

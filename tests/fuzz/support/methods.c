@@ -31,6 +31,8 @@ static const char allowed[] =
     " bdev_set_qos_group bdev_delete_qos_group bdev_get_qos_groups vhost_create_blk_controller"
     " vhost_get_controllers vhost_delete_controller vhost_controller_set_coalescing"
     " vhost_get_queues vhost_move_queue vhost_set_balancer vhost_get_balancer"
+    " vhost_create_scsi_controller vhost_start_scsi_controller vhost_scsi_controller_add_target"
+    " vhost_scsi_controller_remove_target"
     " bdev_set_options bdev_examine bdev_lvol_create_lvstore bdev_lvol_delete_lvstore"
     " bdev_lvol_grow_lvstore bdev_lvol_rename_lvstore bdev_lvol_get_lvstores"
     " bdev_lvol_close_lvstore bdev_lvol_check_lvstore bdev_lvol_create bdev_lvol_snapshot"
