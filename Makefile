@@ -56,9 +56,14 @@ $(BUILD)/ringway-perf: $(call objects,perf) $(CORE)
 	@$(LINK) $(CORE_LIBS)
 
 # The daemon with the RPC methods of tests/daemon/, which inject faults.
-$(BUILD)/ringwayd-test: $(call objects,tests/daemon) $(TARGET) $(VHOST) $(CORE)
+$(BUILD)/ringwayd-test: $(call objects,tests/daemon tests/nvme/sim) $(TARGET) $(VHOST) $(CORE)
 	@echo "  LD  $@"
-	@$(LINK) $(DAEMON_LIBS)
+	@$(LINK) -Wl,--wrap=nvme_vfio_open $(DAEMON_LIBS)
+
+# For perf/nvme_cost.py.
+$(BUILD)/nvme-bench: $(call objects,tests/nvme base nvme)
+	@echo "  LD  $@"
+	@$(LINK) $(CORE_LIBS)
 
 $(BUILD)/libunit.a: $(UNIT_SUPPORT) $(VHOST) $(CORE)
 	@rm -f $@
@@ -78,7 +83,7 @@ test-programs: $(BUILD)/lvol-simulator
 test-programs: $(BUILD)/ringwayd-test $(BUILD)/ringway-perf $(UNITS)
 
 test-build: ## Build all that the tests run, with and without sanitizers
-	@$(MAKE) --no-print-directory -j$(JOBS) all $(BUILD)/lvol-simulator
+	@$(MAKE) --no-print-directory -j$(JOBS) all $(BUILD)/lvol-simulator $(BUILD)/nvme-bench
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' test-programs
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/tsan CFLAGS='$(SANITIZE_THREADS)' \
 		build/tsan/ringwayd-test

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "bdev/nvme.h"
 #include "bdev/qos.h"
 #include "bdev/splitter.h"
 
@@ -28,6 +29,7 @@ void bdevs_stop(void)
 {
     while (!TAILQ_EMPTY(&bdevs))
         bdev_remove(TAILQ_LAST(&bdevs, bdev_list));
+    nvme_drives_detach_all();
     qos_groups_clear();
     splitter_stop();
     bdev_io_stop();

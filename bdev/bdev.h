@@ -45,6 +45,7 @@ struct bdev_limits {
     uint64_t max_zeroes_bytes;
     uint32_t max_pieces;    /* under way at once on a reactor */
     bool zeroes_by_writing; /* turn write-zeroes into writes */
+    bool needs_dma;         /* pieces lie in memory that has a DMA address; see splitter_bounce() */
 };
 
 enum bdev_claim {

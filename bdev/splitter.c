@@ -134,6 +134,8 @@ static uint64_t borrow_buffers(struct piece *piece, const struct bdev *bdev,
         if ((uintptr_t)start & (limits->address_alignment - 1) ||
             (count && (uintptr_t)start & (limits->joint_alignment - 1)))
             break;
+        if (limits->needs_dma && length && !dma_address(start, length))
+            break;
         piece->iov[count++] = (struct iovec){start, length};
         bytes += length;
         if (length & (limits->length_alignment - 1) ||
@@ -302,6 +304,15 @@ void splitter_submit(struct bdev *bdev, struct bdev_io *io)
     *bdev_io_scratch(io, struct progress) = (struct progress){.share = share, .holds = 1};
     bdev_io_list_push(&share->waiting, io);
     serve_shares(share);
+}
+
+bool splitter_bounce(struct bdev *bdev, struct bdev_io *io)
+{
+    /* Any other request has a frame for this bdev's statistics. */
+    if (io->depth == 0)
+        return false;
+    splitter_submit(bdev, io);
+    return true;
 }
 
 void splitter_attach(struct bdev *bdev)

@@ -25,7 +25,7 @@ static int name_errno(int rc, struct error *error)
     return fail(error, rc, "%s (%s)", cause.text, strerror(-rc));
 }
 
-static int start_reactors(cpu_set_t cpus, struct error *error)
+int start_polling_reactors(cpu_set_t cpus, struct error *error)
 {
     int current = sched_getcpu();
 
@@ -148,7 +148,7 @@ int command_bdev(struct run *run, struct error *error)
     /* Static, because it must outlive this call if a device never gives its requests back. */
     static struct load load;
 
-    int rc = start_reactors(run->options->cpus, error);
+    int rc = start_polling_reactors(run->options->cpus, error);
     if (rc < 0)
         return rc;
     run_add_disks(run, MAX(run->options->split, 1));

@@ -1,4 +1,4 @@
-/* ringway-perf: a load generator for vhost-user sockets and for bdev stacks. */
+/* ringway-perf: a load generator for vhost-user sockets, bdev stacks and NVMe drives. */
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,8 +22,11 @@ static const struct command_entry {
     {"vhost", COMMAND_VHOST, "SOCKET...", UINT_MAX,
      "Play one VM for each vhost-user socket, all from one thread.", command_vhost},
     {"bdev", COMMAND_BDEV, "SPEC", 1,
-     "Drive a bdev in this process: null[:SIZE], malloc[:SIZE], uring:PATH or aio:PATH.",
+     "Drive a bdev in this process: null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH or\n"
+     "    uring_cmd:PATH.",
      command_bdev},
+    {"nvme", COMMAND_NVME, "ADDRESS...", UINT_MAX,
+     "Drive the queue pairs of NVMe drives that are bound to vfio-pci.", command_nvme},
 };
 
 static const char data_warning[] =

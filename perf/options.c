@@ -10,7 +10,7 @@
 #include "base/cpumask.h"
 #include "perf/chain.h"
 
-#define ANY_COMMAND (COMMAND_VHOST | COMMAND_BDEV)
+#define ANY_COMMAND (COMMAND_VHOST | COMMAND_BDEV | COMMAND_NVME)
 #define DEFAULT_SECONDS 10
 #define DEFAULT_RING_SIZE 128 /* QEMU's */
 #define MAX_SECONDS 100000000
@@ -67,7 +67,7 @@ static const struct flag flags[] = {
      "fail when an answer takes longer (30)"},
     {"cpumask", 'm', COMMAND_VHOST, VALUE_CPUS, FIELD(cpus), 0, 0,
      "run on these CPUs, such as 0x2 or [1]"},
-    {"cpumask", 'm', COMMAND_BDEV, VALUE_CPUS, FIELD(cpus), 0, 0,
+    {"cpumask", 'm', COMMAND_BDEV | COMMAND_NVME, VALUE_CPUS, FIELD(cpus), 0, 0,
      "one reactor on each of these CPUs, such as 0x3 or [0,2-3]"},
     {"split", 0, COMMAND_BDEV, VALUE_NUMBER, FIELD(split), 1, 1024, "split the bdev into N disks"},
     {"volume", 0, COMMAND_BDEV, VALUE_NUMBER, FIELD(volume_depth), 1, 1000,
@@ -76,6 +76,8 @@ static const struct flag flags[] = {
     {"target", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(scsi_target), 0, 255,
      "with --scsi, the disk's target (0)"},
     {"lun", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(scsi_lun), 0, 255, "with --scsi, its LUN (0)"},
+    {"namespace", 0, COMMAND_NVME, VALUE_NUMBER, FIELD(nsid), 1, UINT32_MAX - 1,
+     "the namespace to use on each drive (the first)"},
     {"queues", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(queues), 1, 256, "queues of each VM (1)"},
     {"ring-size", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(ring_size), 4, MAX_RING_SIZE,
      "descriptors in a ring (128, or what the depth needs)"},

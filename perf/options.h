@@ -14,6 +14,7 @@
 enum command {
     COMMAND_VHOST = 1 << 0,
     COMMAND_BDEV = 1 << 1,
+    COMMAND_NVME = 1 << 2,
 };
 
 struct options {
@@ -57,6 +58,9 @@ struct options {
     /* bdev */
     uint64_t split;        /* 0: no split layer */
     uint64_t volume_depth; /* 0: no volume */
+
+    /* nvme */
+    uint64_t nsid; /* 0: the first that is active */
 };
 
 /* Parses the arguments from the command's name on. With `help` set, nothing else is valid. */

@@ -6,6 +6,7 @@
 #include "bdev/file.h"
 #include "bdev/lvol.h"
 #include "bdev/memory.h"
+#include "bdev/nvme.h"
 #include "bdev/split.h"
 
 /* A bdev is named after its kind. Exactly one of the functions is set. */
@@ -19,6 +20,7 @@ static const struct kind {
     {"malloc", 256 * MIB, .create_in_memory = bdev_malloc_create},
     {"uring", .create_on_file = bdev_uring_create},
     {"aio", .create_on_file = bdev_aio_create},
+    {"uring_cmd", .create_on_file = bdev_uring_cmd_create},
 };
 
 static int create_in_memory(const struct kind *kind, const char *size, struct bdev **bdev,
@@ -55,7 +57,8 @@ static int create_base(const struct options *options, struct bdev **bdev, struct
         if (argument && *argument)
             return kind->create_on_file(&file, bdev, error);
     }
-    return fail(error, -EINVAL, "'%s' is none of null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH",
+    return fail(error, -EINVAL,
+                "'%s' is none of null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH, uring_cmd:PATH",
                 spec);
 }
 

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/dma.h"
+
 static int check_region(const struct guest_memory *memory, const struct guest_region *region,
                         struct error *error)
 {
@@ -37,6 +39,7 @@ int guest_memory_add(struct guest_memory *memory, struct guest_region region, in
     region.host = mapping_of_file(&region.mapping, fd, file_offset, region.size, error);
     if (!region.host)
         return error->code;
+    dma_register(region.host, region.size, fd, file_offset, memory->owner);
 
     unsigned place = memory->count++;
     for (; place > 0 && memory->regions[place - 1].size < region.size; place--)
@@ -47,8 +50,10 @@ int guest_memory_add(struct guest_memory *memory, struct guest_region region, in
 
 void guest_memory_clear(struct guest_memory *memory)
 {
-    for (unsigned i = 0; i < memory->count; i++)
+    for (unsigned i = 0; i < memory->count; i++) {
+        dma_unregister(memory->regions[i].host);
         mapping_free(memory->regions[i].mapping);
+    }
     *memory = (struct guest_memory){0};
 }
 

@@ -20,6 +20,7 @@ struct guest_region {
 struct guest_memory {
     unsigned count;
     struct guest_region regions[VHOST_REGIONS_MAX]; /* the largest first */
+    const char *owner; /* the controller's name, for messages; may be NULL */
 };
 
 /* `region` has all but `host` and `mapping`. The descriptor stays the caller's. */

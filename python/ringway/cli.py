@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from ringway.client import Client
+from ringway.commands.nvme import nvme
 from ringway.commands.volume import volume
 from ringway.connection import DEFAULT_SOCKET, DEFAULT_TIMEOUT, SOCKET_VARIABLE
 from ringway.errors import RingwayError, RpcError
@@ -53,6 +54,7 @@ def main(ctx: click.Context, socket: str | None, timeout: float) -> None:
     ctx.obj = ctx.with_resource(Client(socket, timeout))
 
 
+main.add_command(nvme)
 main.add_command(volume)
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 from ringway.methods.bdev import BdevMethods
 from ringway.methods.framework import FrameworkMethods
 from ringway.methods.lvol import LvolMethods
+from ringway.methods.nvme import NvmeMethods
 from ringway.methods.qos import QosMethods
 from ringway.methods.scsi import ScsiMethods
 from ringway.methods.vhost import VhostMethods
@@ -12,7 +13,9 @@ from ringway.methods.vhost import VhostMethods
 _Self = TypeVar("_Self", bound="Client")
 
 
-class Client(BdevMethods, LvolMethods, QosMethods, VhostMethods, ScsiMethods, FrameworkMethods):
+class Client(
+    BdevMethods, LvolMethods, NvmeMethods, QosMethods, VhostMethods, ScsiMethods, FrameworkMethods
+):
     """A connection to ringwayd. Methods have their RPC names, and `call` reaches any other."""
 
     def __enter__(self: _Self) -> _Self:

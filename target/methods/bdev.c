@@ -73,6 +73,7 @@ void save_bdevs(json_t *calls)
     struct bdev *bdev;
 
     save_examine_options(calls);
+    save_nvme_drives(calls);
     bdev_foreach (bdev) {
         if (kind_of(bdev)->save)
             kind_of(bdev)->save(bdev, calls);

@@ -32,6 +32,7 @@ void controller_kind_register(struct controller_kind *kind);
 
 /* A subsystem's part of the configuration. */
 void save_bdevs(json_t *calls);
+void save_nvme_drives(json_t *calls);
 void save_pending_splits(json_t *calls);
 void save_limits(json_t *calls);
 void save_balancer(json_t *calls);

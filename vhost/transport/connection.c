@@ -173,7 +173,7 @@ static void disarm(struct connection *connection, struct vhost_message *message)
 static int take_memory(struct connection *connection, struct error *error)
 {
     const struct vhost_message *message = &connection->message;
-    struct guest_memory memory = {0};
+    struct guest_memory memory = {.owner = connection->session.controller->name};
     struct rte_vhost_memory *files;
     int rc = 0;
 

@@ -38,7 +38,8 @@ static const char allowed[] =
     " bdev_lvol_close_lvstore bdev_lvol_check_lvstore bdev_lvol_create bdev_lvol_snapshot"
     " bdev_lvol_clone bdev_lvol_resize bdev_lvol_rename bdev_lvol_delete bdev_lvol_set_read_only"
     " bdev_lvol_inflate bdev_lvol_decouple_parent bdev_lvol_get_lvols bdev_lvol_start_import"
-    " bdev_lvol_finish_import bdev_lvol_read bdev_lvol_write bdev_lvol_get_extents ";
+    " bdev_lvol_finish_import bdev_lvol_read bdev_lvol_write bdev_lvol_get_extents"
+    " bdev_nvme_set_options ";
 
 int __wrap_kill(pid_t pid, int number)
 {
@@ -177,6 +178,8 @@ static void clear(void)
     json_decref(pending);
     json_decref(must_call("bdev_set_options", json_pack("{sb}", "bdev_auto_examine", 1)));
     balancer_set_period(BALANCER_PERIOD_DEFAULT_MS);
+    json_decref(must_call("bdev_nvme_set_options", json_pack("{ss si}", "action_on_timeout", "none",
+                                                             "bdev_retry_count", 3)));
 }
 
 void methods_finish(void)

@@ -1,0 +1,62 @@
+/* Bdevs over NVMe namespaces, by either driver. These need the control lock. */
+#pragma once
+
+#include "bdev/file.h"
+#include "nvme/controller.h"
+
+#define NVME_RETRIES_DEFAULT 3
+
+/* How often a command that fails or times out is sent again. Any thread may store it. */
+extern uint32_t bdev_nvme_retries;
+
+/* The user-space driver. A drive has a bdev NAMEnID for each namespace that can be served. */
+struct nvme_drive {
+    char name[NAME_BYTES];
+    struct nvme_controller *controller;
+    struct nvme_channel *channels; /* one for each reactor */
+    void (*appeared)(struct bdev *bdev);
+    const struct nvme_namespace *newest_seen;
+    TAILQ_ENTRY(nvme_drive) link;
+};
+
+extern TAILQ_HEAD(nvme_drive_list, nvme_drive) nvme_drives;
+extern const struct bdev_ops bdev_nvme_ops;
+
+/*
+ * From then on the bdevs follow the namespaces, and a drive that is removed detaches itself.
+ * `appeared` is called, with the control lock, for each bdev that comes after this has returned.
+ */
+int nvme_drive_attach(const char *name, const char *address, void (*appeared)(struct bdev *bdev),
+                      struct nvme_drive **attached, struct error *error);
+/* Removes its bdevs, and shuts it down. */
+void nvme_drive_detach(struct nvme_drive *drive);
+void nvme_drives_detach_all(void);
+int nvme_drive_reset(struct nvme_drive *drive, struct error *error);
+struct nvme_drive *nvme_drive_find(const char *name, struct error *error);
+/* NULL when the namespace has no bdev. */
+struct bdev *nvme_drive_bdev(const struct nvme_drive *drive, const struct nvme_namespace *ns);
+
+/* For a bdev with bdev_nvme_ops. */
+const struct nvme_drive *bdev_nvme_drive(const struct bdev *bdev);
+uint32_t bdev_nvme_nsid(const struct bdev *bdev);
+
+/* Passthrough: io_uring commands on /dev/ngXnY. The block size is the namespace's. */
+extern const struct bdev_ops bdev_uring_cmd_ops;
+int bdev_uring_cmd_create(const struct bdev_file_options *options, struct bdev **created,
+                          struct error *error);
+
+/* Whether to use the kernel's poll queues, where it has any. */
+enum uring_cmd_polling {
+    URING_CMD_POLL_IF_SAFE,
+    URING_CMD_POLL,
+    URING_CMD_NEVER_POLL,
+};
+
+int bdev_uring_cmd_create_with(const struct bdev_file_options *options,
+                               enum uring_cmd_polling polling, struct bdev **created,
+                               struct error *error);
+enum uring_cmd_polling bdev_uring_cmd_polling(const struct bdev *bdev);
+/* Takes on the namespace's present size. */
+int bdev_uring_cmd_rescan(struct bdev *bdev, struct error *error);
+const char *bdev_uring_cmd_path(const struct bdev *bdev);
+bool bdev_uring_cmd_is_polled(const struct bdev *bdev);

@@ -1,0 +1,135 @@
+#include "bdev/nvme/generic.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/nvme_ioctl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "nvme/status.h"
+
+#define BLOCK_NAME_BYTES 40
+#define KERNEL_PAGES_MAX 256 /* in one request from user space */
+
+static int identify(void *context, enum nvme_identify_kind kind, uint32_t nsid, void *page)
+{
+    const struct generic_device *device = context;
+    struct nvme_passthru_cmd command = {NVME_IDENTIFY, .nsid = nsid, .addr = (uintptr_t)page,
+                                        .data_len = NVME_PAGE, .cdw10 = kind};
+    int status = ioctl(device->fd, NVME_IOCTL_ADMIN_CMD, &command);
+
+    return status < 0 ? last_errno() : status;
+}
+
+int generic_identify(struct generic_device *device, struct nvme_geometry *geometry,
+                     struct error *error)
+{
+    struct nvme_identifier source = {identify, device, device->path};
+    int nsid = ioctl(device->fd, NVME_IOCTL_ID), rc = 0;
+
+    if (nsid < 0)
+        return fail(error, last_errno(), "'%s' names no namespace", device->path);
+    if (!device->identity.max_transfer_bytes)
+        rc = nvme_identify_controller(&source, &device->identity, error);
+    return rc ?: nvme_identify_namespace(&source, &device->identity, nsid, geometry, error);
+}
+
+int generic_flush(const struct generic_device *device, struct error *error)
+{
+    struct nvme_passthru_cmd command = {NVME_FLUSH, .nsid = device->geometry.nsid};
+    int status = ioctl(device->fd, NVME_IOCTL_IO_CMD, &command);
+
+    return nvme_check(status < 0 ? last_errno() : status, device->path, "Flush", error);
+}
+
+/* The kernel's names say which belong together: ng0n1 and nvme0n1. */
+static int find_block_name(const char *path, char name[BLOCK_NAME_BYTES], struct error *error)
+{
+    char link[64], target[PATH_MAX] = "";
+    struct stat status;
+
+    /* Looked at first, because merely opening a device can have effects. */
+    if (stat(path, &status) < 0)
+        return fail(error, last_errno(), "cannot open '%s'", path);
+    snprintf(link, sizeof(link), "/sys/dev/char/%u:%u", major(status.st_rdev),
+             minor(status.st_rdev));
+    if (!S_ISCHR(status.st_mode) || readlink(link, target, sizeof(target) - 1) < 0 ||
+        !strstr(target, "/nvme") || strncmp(basename(target), "ng", 2) != 0)
+        return fail(error, -EINVAL,
+                    "'%s' is not the generic device of an NVMe namespace, such as /dev/ng0n1",
+                    path);
+    snprintf(name, BLOCK_NAME_BYTES, "nvme%.30s", basename(target) + 2);
+    return 0;
+}
+
+static long attribute(const char *block_name, const char *name, long otherwise)
+{
+    char path[128], line[32];
+
+    snprintf(path, sizeof(path), "/sys/block/%s/%s", block_name, name);
+    return read_line(path, line, sizeof(line)) == 0 ? strtol(line, NULL, 10) : otherwise;
+}
+
+/* The kernel does not split a passthrough command: it refuses one that is beyond its limits. */
+static void read_limits(struct generic_device *device, const char *block_name)
+{
+    long pages = MIN(attribute(block_name, "queue/max_segments", 33), KERNEL_PAGES_MAX);
+    uint64_t bytes = attribute(block_name, "queue/max_hw_sectors_kb", 128) * KIB;
+
+    /* One page less, for a buffer that starts in the middle of one. */
+    bytes = MIN(bytes, (uint64_t)MAX(pages - 1, 1) * NVME_PAGE);
+    device->max_transfer_bytes =
+        MAX(MIN(bytes, device->identity.max_transfer_bytes), BIT(device->geometry.block_shift));
+    device->has_poll_queues = attribute(block_name, "queue/io_poll", 0) == 1;
+    device->numa_node = attribute(block_name, "device/numa_node", -1);
+}
+
+static int claim(struct generic_device *device, bool read_only, struct error *error)
+{
+    char block_name[BLOCK_NAME_BYTES], block_path[BLOCK_NAME_BYTES + 8];
+    const char *path = device->path;
+    int rc = find_block_name(path, block_name, error);
+
+    if (rc < 0)
+        return rc;
+    if ((device->fd = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC)) < 0)
+        return fail(error, last_errno(), "cannot open '%s' as user %d", path, (int)geteuid());
+    if (flock(device->fd, LOCK_EX | LOCK_NB) < 0)
+        return fail(error, -EBUSY,
+                    "'%s' is locked by another bdev or another program; lslocks shows which", path);
+    if ((rc = generic_identify(device, &device->geometry, error)) == -EACCES)
+        return fail(error, rc, "this kernel allows commands on '%s' only with CAP_SYS_ADMIN", path);
+    if (rc < 0)
+        return rc;
+    if (device->geometry.refusal[0] || !device->geometry.blocks)
+        return fail(error, -ENOTSUP, "'%s' cannot be served: %s", path,
+                    device->geometry.blocks ? device->geometry.refusal : "it is not active");
+    read_limits(device, block_name);
+    snprintf(block_path, sizeof(block_path), "/dev/%s", block_name);
+    return backing_open(&device->block, block_path, read_only, error);
+}
+
+int generic_open(struct generic_device *device, const char *path, bool read_only,
+                 struct error *error)
+{
+    *device = (struct generic_device){.path = must_strdup(path), .fd = -1, .block.fd = -1};
+    int rc = claim(device, read_only, error);
+
+    if (rc < 0)
+        generic_close(device);
+    return rc;
+}
+
+void generic_close(struct generic_device *device)
+{
+    backing_close(&device->block);
+    close_fd(&device->fd);
+    free(device->path);
+    device->path = NULL;
+}

@@ -1,0 +1,24 @@
+/* Opens a namespace's generic device, /dev/ngXnY, safely. Off the reactors. */
+#pragma once
+
+#include "bdev/file/backing.h"
+#include "nvme/identify.h"
+
+struct generic_device {
+    char *path;
+    int fd;
+    struct backing block; /* the same namespace's block device, held so that nothing mounts it */
+    struct nvme_identity identity;
+    struct nvme_geometry geometry;
+    uint32_t max_transfer_bytes; /* in pages that need not be contiguous */
+    bool has_poll_queues;
+    int numa_node; /* negative when unknown */
+};
+
+/* Refuses a namespace that is mounted, held or locked, or whose format cannot be served. */
+int generic_open(struct generic_device *device, const char *path, bool read_only,
+                 struct error *error);
+void generic_close(struct generic_device *device);
+int generic_identify(struct generic_device *device, struct nvme_geometry *geometry,
+                     struct error *error);
+int generic_flush(const struct generic_device *device, struct error *error);

@@ -1,0 +1,47 @@
+/* What the files of the controller share. For nvme/ only, with the controller's lock. */
+#pragma once
+
+#include "nvme/controller.h"
+
+enum nvme_page {
+    NVME_DATA_PAGE,
+    NVME_SHADOW_PAGE,
+    NVME_EVENT_PAGE,
+    NVME_PAGES,
+};
+
+static inline uint32_t nvme_read(struct nvme_controller *controller, enum nvme_register offset)
+{
+    return controller->device->ops->read(controller->device, offset);
+}
+
+/* admin.c. These return a status, as in nvme/status.h. */
+void nvme_admin_done(void *reply, int status, uint32_t result);
+/* The result is left in controller->reply. */
+int nvme_admin_within(struct nvme_controller *controller, struct nvme_command command,
+                      uint32_t timeout_ms);
+int nvme_admin(struct nvme_controller *controller, struct nvme_command command);
+int nvme_admin_read_log(struct nvme_controller *controller, uint8_t log, void *to, size_t bytes);
+struct nvme_identifier nvme_admin_identifier(struct nvme_controller *controller);
+/* The answer comes in controller->event. */
+void nvme_admin_await_event(struct nvme_controller *controller);
+/* Sleeps between looks at a drive, for longer as the wait goes on. False at the deadline. */
+bool nvme_pause(uint64_t start_ns, uint64_t timeout_ms);
+
+/* bring_up.c */
+int nvme_allocate(struct nvme_controller *controller, struct error *error);
+/* From any state to the one in which the drive has all queues. They must be empty. */
+int nvme_bring_up(struct nvme_controller *controller, struct error *error);
+/* Returns whether the drive is surely unable to reach memory. */
+bool nvme_halt(struct nvme_controller *controller);
+void nvme_shut_down(struct nvme_controller *controller);
+
+/* namespaces.c */
+int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error);
+
+/* watch.c. The controller's thread, which takes the lock itself. */
+void *nvme_watch(void *controller);
+/* Takes every command back, and brings the drive up again. `cause` is for the log. */
+int nvme_recover(struct nvme_controller *controller, const char *cause, bool suspect_all,
+                 struct error *error);
+void nvme_start_queues(struct nvme_controller *controller);

@@ -1,0 +1,93 @@
+/*
+ * An NVMe controller, with one queue pair for each reactor. Off the reactors; the calls block.
+ *
+ * A thread of its own watches for time-outs, faults and events, and resets it when needed. That
+ * thread waits for reactors and for `lock`, and never for the control lock, whose holder may be
+ * waiting for I/O that only a reset can end.
+ */
+#pragma once
+
+#include "base/reactor.h"
+#include "nvme/device.h"
+#include "nvme/identify.h"
+#include "nvme/queue.h"
+
+#define NVME_TIMEOUT_MS_DEFAULT 30000
+#define NVME_ADMIN_TIMEOUT_MS_DEFAULT 60000
+
+/* For all controllers. Any thread may store a field at any time. */
+extern struct nvme_timeouts {
+    uint32_t io_ms, admin_ms;
+    bool skip_abort;
+} nvme_timeouts;
+
+enum nvme_state {
+    NVME_LIVE,
+    NVME_RESETTING, /* requests wait */
+    NVME_STUCK,     /* it will not stop, so its commands keep their buffers, and requests wait */
+    NVME_FAILED,    /* requests fail, until a reset succeeds */
+    NVME_REMOVED,   /* requests fail; to be closed */
+};
+
+/* Lives as long as its controller. A namespace that changes its format becomes a new one. */
+struct nvme_namespace {
+    struct nvme_geometry geometry; /* fixed, but for `blocks`, which can grow */
+    bool gone;                     /* no command may be sent to it any more */
+    struct nvme_namespace *next;
+};
+
+/* An admin command's outcome. */
+struct nvme_reply {
+    bool ended;
+    int status;
+    uint32_t result;
+};
+
+struct nvme_controller {
+    /* Fixed. */
+    struct nvme_device *device;
+    struct nvme_identity identity;
+    struct nvme_queue *queues[REACTORS_MAX];
+    void (*changed)(void);
+
+    /* Any thread may load these. */
+    enum nvme_state state;
+    struct nvme_namespace *namespaces; /* only ever added to */
+    uint64_t timeouts, aborts, resets, namespace_changes;
+    struct error failure; /* in NVME_FAILED */
+
+    /* For nvme/, under `lock`. */
+    pthread_mutex_t lock;
+    uint64_t capabilities;
+    struct nvme_queue *admin;
+    char *pages; /* for admin data, shadow doorbells and event indexes */
+    uint64_t pages_address;
+    struct nvme_reply reply, event;
+    bool admin_lost; /* a command got no answer, and has the data page until a reset */
+    bool scanned;    /* once, so what a scan finds from now on is a change */
+    pthread_t thread;
+    struct event closing;
+};
+
+#define nvme_foreach_namespace(ns, controller)                                                     \
+    for ((ns) = load_acquire(&(controller)->namespaces); (ns); (ns) = load_acquire(&(ns)->next))
+
+/*
+ * Takes over the device, even if it fails. `changed` may be NULL. It is called from any thread
+ * when the namespaces have changed or the drive has been removed, and must not wait.
+ */
+int nvme_controller_open(struct nvme_device *device, void (*changed)(void),
+                         struct nvme_controller **opened, struct error *error);
+/* With nothing in flight. Shuts the drive down in order, which empties its cache. */
+void nvme_controller_close(struct nvme_controller *controller);
+
+int nvme_controller_reset(struct nvme_controller *controller, struct error *error);
+int nvme_controller_health(struct nvme_controller *controller, union nvme_health *health,
+                           struct error *error);
+
+const char *nvme_state_name(enum nvme_state state);
+
+static inline uint32_t nvme_max_transfer_bytes(const struct nvme_controller *controller)
+{
+    return MIN(controller->identity.max_transfer_bytes, NVME_TRANSFER_BYTES_MAX);
+}

@@ -1,0 +1,16 @@
+/*
+ * The process's one VFIO container. All drives share it, so memory is pinned once and has the
+ * same address for each. For nvme/ only, with the control lock.
+ */
+#pragma once
+
+#include "base/error.h"
+
+struct iommu_group;
+
+/* Returns the device's descriptor, or a negative errno. */
+int iommu_open_device(const char *address, struct iommu_group **joined, struct error *error);
+void iommu_close_device(struct iommu_group *group, int fd);
+
+/* The last part of where a link in the device's sysfs folder points; "" when there is none. */
+const char *pci_link_name(const char *address, const char *link, char *name, size_t size);

@@ -1,0 +1,119 @@
+/*
+ * A submission queue and its completion queue. One thread at a time may use a pair: an I/O pair
+ * belongs to a reactor. Nothing here locks, waits or allocates, but for creating and freeing.
+ */
+#pragma once
+
+#include <sys/uio.h>
+
+#include "base/error.h"
+#include "nvme/spec.h"
+
+#define NVME_QUEUE_ENTRIES_MAX 1024
+#define NVME_QUEUE_DEPTH_MAX 512 /* commands in flight; a power of two */
+#define NVME_LIST_BYTES 2048     /* of PRP entries or SGL descriptors, for each command */
+#define NVME_SEGMENTS_MAX (NVME_LIST_BYTES / sizeof(struct nvme_sgl))
+#define NVME_TRANSFER_BYTES_MAX (NVME_LIST_BYTES / sizeof(uint64_t) * NVME_PAGE)
+#define NVME_ALIGNMENT 4 /* of each segment's address and length */
+
+/*
+ * `status` is as in nvme/status.h. -ECANCELED means that a reset took the command away through no
+ * fault of its own, and -ETIMEDOUT that it was overdue or under suspicion. Either may have been
+ * carried out in part. In every case the drive is done with the buffers. This may submit.
+ */
+typedef void nvme_done_fn(void *context, int status, uint32_t result);
+
+struct nvme_request {
+    uint8_t opcode; /* enum nvme_io_opcode; Dataset Management deallocates */
+    uint32_t nsid;
+    uint32_t flags; /* NVME_FUA, NVME_ZEROES_UNMAP */
+    uint32_t blocks;
+    uint64_t first_block;
+    /* Read and write. Without SGLs, segments may meet only at the edges of pages. */
+    const struct iovec *iov;
+    unsigned iov_count;
+};
+
+/* The hot half of a command's record, four to a cache line. The cold half is its list. */
+struct nvme_tracker {
+    void *context;
+    uint16_t id; /* its index, and above that a count that tells its uses apart */
+    bool busy;
+    bool overdue;
+    uint32_t age_ms;
+};
+
+struct nvme_doorbell {
+    volatile uint32_t *bell;
+    uint32_t *shadow;      /* always kept, whether or not the controller reads it */
+    const uint32_t *event; /* NULL: the bell is rung every time */
+};
+
+struct nvme_queue {
+    /* One line holds all that a command needs, with no pointer to follow to its tracker. */
+    struct nvme_command *commands;
+    struct nvme_completion *completions;
+    nvme_done_fn *done; /* set by the user */
+    uint32_t entries;
+    uint32_t tail, announced_tail;
+    uint32_t head, phase;
+    uint32_t unreleased; /* completions taken that the controller has not been told of */
+    uint32_t in_flight;  /* other threads may load it */
+    uint32_t limit;      /* `depth`, or 0 while the queue is stopped */
+    int refusal;         /* what a submission gets at the limit */
+    bool sgl;
+
+    struct nvme_doorbell sq CACHE_ALIGNED, cq;
+    uint64_t doorbell_writes;
+    bool confused; /* a completion named no command in flight; other threads may load it */
+    uint16_t id, depth;
+    char *lists;
+    uint64_t commands_address, completions_address, lists_address;
+    size_t memory_bytes;
+
+    uint16_t free_ids[NVME_QUEUE_DEPTH_MAX] CACHE_ALIGNED; /* from `in_flight` on; a stack */
+    struct nvme_tracker trackers[NVME_QUEUE_DEPTH_MAX];
+};
+
+/*
+ * Queues a command. The drive learns of it in nvme_queue_ring(). -EAGAIN: there is no room, or the
+ * controller is being reset. -EFAULT: a buffer is not mapped for DMA. -EINVAL: the buffers break
+ * the limits above. -ENODEV: the controller has failed.
+ */
+int nvme_queue_submit(struct nvme_queue *queue, const struct nvme_request *request, void *context);
+/* Announces all that was queued, with one doorbell write at most in most calls. */
+void nvme_queue_ring(struct nvme_queue *queue);
+/* Calls `done` for a batch of the commands that have ended, and returns how many. */
+unsigned nvme_queue_reap(struct nvme_queue *queue);
+
+/* Dwords 10 to 12 of a request's command. */
+static inline void nvme_request_encode(const struct nvme_request *request, uint32_t dwords[3])
+{
+    bool ranged = request->opcode != NVME_FLUSH && request->opcode != NVME_MANAGE_DATASET;
+
+    dwords[0] = ranged ? request->first_block : 0;
+    dwords[1] = ranged                          ? request->first_block >> 32
+                : request->opcode == NVME_FLUSH ? 0
+                                                : NVME_DEALLOCATE;
+    dwords[2] = ranged ? request->flags | (request->blocks - 1) : 0;
+}
+
+/* The rest is for nvme/. A new queue is stopped, and its doorbells are still to be set. */
+int nvme_queue_new(uint16_t id, uint32_t entries, struct nvme_queue **created, struct error *error);
+void nvme_queue_free(struct nvme_queue *queue);
+int nvme_queue_submit_raw(struct nvme_queue *queue, struct nvme_command command, void *context);
+void nvme_queue_start(struct nvme_queue *queue);
+/* After this no doorbell is written, and submissions get `refusal`. */
+void nvme_queue_stop(struct nvme_queue *queue, int refusal);
+/* Only once the controller cannot reach memory. Ends every command, and empties the queue. */
+void nvme_queue_recall(struct nvme_queue *queue, bool suspect_all);
+
+struct nvme_overdue {
+    uint32_t elapsed_ms, timeout_ms;
+    bool hopeless; /* a command has been overdue for another time-out */
+    unsigned count;
+    uint16_t ids[NVME_QUEUE_DEPTH_MAX]; /* newly overdue */
+};
+
+/* Ages the commands in flight, which spares the I/O path any reading of the clock. */
+void nvme_queue_age(struct nvme_queue *queue, struct nvme_overdue *overdue);

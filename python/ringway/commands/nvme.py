@@ -1,0 +1,73 @@
+"""`ringway nvme`: prepares this host's drives for the user-space driver. It needs no daemon."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from ringway.pci import Drive, Host
+
+_addresses = click.argument("addresses", metavar="ADDRESS...", nargs=-1, required=True)
+
+
+@click.group()
+@click.option("--root", type=click.Path(path_type=Path), default="/", hidden=True)
+@click.pass_context
+def nvme(ctx: click.Context, root: Path) -> None:
+    """List NVMe drives, and move them to and from vfio-pci."""
+    ctx.obj = Host(root)
+
+
+@nvme.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.pass_obj
+def list_drives(host: Host, as_json: bool) -> None:
+    """Show each drive, and what keeps it from being bound."""
+    drives = host.drives()
+    if as_json:
+        click.echo(json.dumps([asdict(drive) for drive in drives], indent=2))
+        return
+    if not drives:
+        click.echo("This host has no NVMe drive.")
+        return
+    rows = [("ADDRESS", "DRIVER", "NODE", "GROUP", "DISKS", "SERIAL", "MODEL"), *map(_row, drives)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    for drive in drives:
+        for obstacle in drive.obstacles:
+            click.echo(f"{drive.address}: {obstacle}.")
+
+
+def _row(drive: Drive) -> tuple[str, ...]:
+    disks = ",".join(drive.block_devices) or None
+    cells = (drive.address, drive.driver, drive.numa_node, drive.iommu_group, disks)
+    return tuple("-" if cell is None else str(cell) for cell in (*cells, drive.serial, drive.model))
+
+
+@nvme.command()
+@_addresses
+@click.option("--user", metavar="NAME", help="Let this user's ringwayd open the drives.")
+@click.pass_obj
+def bind(host: Host, addresses: tuple[str, ...], user: str | None) -> None:
+    """Give drives to vfio-pci, until the next boot. Their data is not touched.
+
+    A drive that is mounted, is swap, has holders or is in use is refused.
+    """
+    _report(host.bind(list(addresses), user))
+    if advice := host.locked_memory_advice(user):
+        click.echo(advice, err=True)
+
+
+@nvme.command()
+@_addresses
+@click.pass_obj
+def unbind(host: Host, addresses: tuple[str, ...]) -> None:
+    """Give drives back to the kernel's driver. A drive that is attached is refused."""
+    _report(host.unbind(list(addresses)))
+
+
+def _report(drives: list[Drive]) -> None:
+    for drive in drives:
+        click.echo(f"{drive.address} is bound to {drive.driver}.")

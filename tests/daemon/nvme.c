@@ -1,0 +1,122 @@
+/* Simulated NVMe drives, in ringwayd-test only. The linker puts them in the place of VFIO's. */
+#include <string.h>
+
+#include "target/rpc/method.h"
+#include "tests/nvme/sim/sim.h"
+
+static struct sim *sims[8];
+
+static struct sim **find_slot(const char *address)
+{
+    struct sim **vacant = NULL;
+
+    for (struct sim **slot = sims; slot < sims + ARRAY_SIZE(sims); slot++) {
+        if (*slot && strcmp((*slot)->device.address, address) == 0)
+            return slot;
+        vacant = *slot ? vacant : slot;
+    }
+    ASSERT(vacant);
+    return vacant;
+}
+
+typeof(nvme_vfio_open) __wrap_nvme_vfio_open;
+
+int __wrap_nvme_vfio_open(const char *address, struct nvme_device **opened, struct error *error)
+{
+    struct sim *sim = *find_slot(address);
+
+    if (!sim)
+        return fail(error, -ENODEV, "there is no simulated drive %s", address);
+    *opened = sim_open(sim);
+    return 0;
+}
+
+static uint64_t member(json_t *object, const char *key, uint64_t otherwise)
+{
+    json_t *value = json_object_get(object, key);
+
+    return value ? (uint64_t)json_integer_value(value) : otherwise;
+}
+
+static void set_namespaces(struct sim *sim, json_t *shapes)
+{
+    json_t *shape;
+    size_t index;
+
+    json_array_foreach (shapes, index, shape)
+        sim_set_namespace(sim, member(shape, "nsid", index + 1),
+                          (struct sim_namespace){
+                              member(shape, "blocks", 0), member(shape, "block_shift", 9),
+                              member(shape, "metadata_bytes", 0), member(shape, "protection", 0),
+                              member(shape, "zoned", 0), member(shape, "guid", 0)});
+}
+
+/* Creates the drive if need be, applies the settings, and returns them with all counters. */
+RPC_METHOD(test_nvme)
+{
+    json_t *namespaces = NULL, *set = NULL;
+    const char *address;
+
+    if (!rpc_parse(params, error, REQUIRED("traddr", &address), OPTIONAL("set", &set),
+                   OPTIONAL("namespaces", &namespaces)))
+        return NULL;
+
+    struct sim **slot = find_slot(address), *sim = *slot = *slot ?: sim_new(address);
+    json_t *result = json_object();
+    sim_lock();
+#define APPLY(name, ...) sim->name = member(set, #name, sim->name);
+    SIM_SETTINGS(APPLY)
+    set_namespaces(sim, namespaces);
+    if (member(set, "critical_warning", 0))
+        sim_warn(sim);
+#define REPORT(name, ...) json_object_set_new(result, #name, json_integer(sim->name));
+    SIM_SETTINGS(REPORT)
+    SIM_COUNTERS(REPORT)
+    sim_unlock();
+    return result;
+}
+
+/* What is on the medium, in hexadecimal. */
+RPC_METHOD(test_nvme_peek)
+{
+    uint32_t nsid, offset, bytes;
+    const char *address;
+    char text[2 * 4096];
+
+    if (!rpc_parse(params, error, REQUIRED("traddr", &address), REQUIRED("nsid", &nsid),
+                   REQUIRED("offset", &offset), REQUIRED("bytes", &bytes)))
+        return NULL;
+    ASSERT(*find_slot(address) && bytes <= sizeof(text) / 2);
+    sim_lock();
+    const char *data = (*find_slot(address))->namespaces[nsid - 1].data + offset;
+    for (unsigned i = 0; i < 2 * bytes; i++)
+        text[i] = "0123456789abcdef"[data[i / 2] >> (i % 2 ? 0 : 4) & 0xf];
+    sim_unlock();
+    return json_stringn(text, 2 * bytes);
+}
+
+/* `unplug` frees the drives that are not attached, and starts the count of violations anew. */
+RPC_METHOD(test_nvme_iommu)
+{
+    uint64_t limit = sim_iommu.limit_bytes;
+    bool unplug = false;
+
+    if (!rpc_parse(params, error, OPTIONAL("limit_bytes", &limit), OPTIONAL("unplug", &unplug)))
+        return NULL;
+    sim_lock();
+    sim_iommu.limit_bytes = limit;
+    json_t *result =
+        json_pack("{sI sI ss}", "pinned_bytes", (json_int_t)sim_iommu.pinned_bytes, "mappings",
+                  (json_int_t)sim_iommu.mappings, "violation", sim_iommu.first_violation);
+    for (unsigned i = 0; unplug && i < ARRAY_SIZE(sims); i++)
+        if (sims[i] && !sims[i]->is_open) {
+            sim_free(sims[i]);
+            sims[i] = NULL;
+        }
+    if (unplug) {
+        sim_iommu.violations = 0;
+        sim_iommu.first_violation[0] = '\0';
+    }
+    sim_unlock();
+    return result;
+}
