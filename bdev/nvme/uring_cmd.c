@@ -20,6 +20,11 @@
 #define REAP_BATCH 128
 /* How long the kernel may take over a reset, during which it fails or cancels our commands. */
 #define OUTAGE_NS_MAX (120 * NS_PER_S)
+/*
+ * A command that meets a frozen or full queue goes to a kernel worker, which on Linux 6.1 can fail
+ * to pin a good buffer. Nothing has reached the drive then. A bad buffer fails after these tries.
+ */
+#define FAULTS_MAX 50
 
 struct ring {
     struct io_uring uring;
@@ -42,7 +47,7 @@ struct passthrough {
 struct attempt {
     struct nvme_range range;
     uint64_t outage_end_ticks;
-    uint32_t failures;
+    uint32_t failures, faults;
 };
 
 static struct passthrough *passthrough_of(const struct bdev *bdev)
@@ -137,6 +142,8 @@ static COLD void command_failed(struct ring *ring, struct bdev_io *io, int statu
         if (!attempt->outage_end_ticks)
             attempt->outage_end_ticks = reactor_self->now + ticks_from_ns(OUTAGE_NS_MAX);
         again = reactor_self->now < attempt->outage_end_ticks;
+    } else if (status == -EFAULT) {
+        again = attempt->faults++ < FAULTS_MAX;
     } else {
         again =
             status_is_transient(status) && attempt->failures++ < load_relaxed(&bdev_nvme_retries);
