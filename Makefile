@@ -19,7 +19,7 @@ DPDK_CFLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I libdp
 	-include rte_config.h -DALLOW_EXPERIMENTAL_API
 CORE_LIBS := -luring -laio -luuid -lm
 DAEMON_LIBS := -lrte_vhost -lrte_eal $(shell pkg-config --exists --atleast-version=23.11 libdpdk \
-	2>/dev/null && echo -lrte_log) -ljansson $(CORE_LIBS)
+	2>/dev/null && echo -lrte_log) -ljansson -lsystemd $(CORE_LIBS)
 
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(call sources,$(1)))
@@ -58,7 +58,7 @@ $(BUILD)/ringway-perf: $(call objects,perf) $(CORE)
 # The daemon with the RPC methods of tests/daemon/, which inject faults.
 $(BUILD)/ringwayd-test: $(call objects,tests/daemon tests/nvme/sim) $(TARGET) $(VHOST) $(CORE)
 	@echo "  LD  $@"
-	@$(LINK) -Wl,--wrap=nvme_vfio_open $(DAEMON_LIBS)
+	@$(LINK) -Wl,--wrap=nvme_vfio_open,--wrap=dirty_log_mark $(DAEMON_LIBS)
 
 # For perf/nvme_cost.py.
 $(BUILD)/nvme-bench: $(call objects,tests/nvme base nvme)

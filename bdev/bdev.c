@@ -88,6 +88,7 @@ int bdev_inherit(struct bdev *layer, const struct bdev *base, struct error *erro
     layer->height = base->height + 1;
     layer->block_size = base->block_size;
     layer->physical_block_size = base->physical_block_size;
+    layer->shared = base->shared;
     layer->numa_nodes = base->numa_nodes;
     layer->read_only = base->read_only;
     layer->on_volume = base->on_volume;

@@ -75,6 +75,7 @@ struct bdev {
     uint64_t size; /* whole blocks */
     uint32_t block_size;
     bool read_only;
+    bool shared;    /* another daemon may be writing to it */
     uint8_t height; /* 0 for a back end; a layer's is set by bdev_inherit() */
     struct bdev_limits limits;
     uint32_t physical_block_size; /* 0: the same as block_size */

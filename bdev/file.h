@@ -7,8 +7,10 @@ struct bdev_file_options {
     const char *name;
     const unsigned char *uuid; /* may be NULL */
     const char *path;
-    uint32_t block_size; /* 0: the smallest that the file can do directly */
+    const char *identity; /* may be NULL. The drive that is meant, whatever `path` now is */
+    uint32_t block_size;  /* 0: the smallest that the file can do directly */
     bool read_only;
+    bool shared; /* with another daemon, for a migration */
 };
 
 extern const struct bdev_ops bdev_uring_ops;
@@ -24,5 +26,7 @@ int bdev_aio_create(const struct bdev_file_options *options, struct bdev **creat
 /* Takes on the file's present size. */
 int bdev_file_rescan(struct bdev *bdev, struct error *error);
 const char *bdev_file_path(const struct bdev *bdev);
+/* NULL for a file, and for a device that has none. */
+const char *bdev_file_identity(const struct bdev *bdev);
 /* False where the file system has no direct I/O, and the page cache is used. */
 bool bdev_file_is_direct(const struct bdev *bdev);

@@ -21,7 +21,7 @@ static const char usage[] =
     "                            (default: the first that the process may use)\n"
     "  -c, --config, --json FILE calls to make at the start, in SPDK's format\n"
     "  -f, --pidfile FILE        write the process id here, once the daemon is ready\n"
-    "      --state-dir DIR       keep SCSI reservations here, so that they outlast a restart\n"
+    "      --state-dir DIR       remember disks, limits and SCSI reservations here\n"
     "      --socket-group GROUP  let this group use the disks' sockets\n"
     "      --rpc-group GROUP     let this group use the RPC socket\n"
     "      --always-poll         never let an idle reactor sleep\n"

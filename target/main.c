@@ -7,14 +7,18 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/control.h"
 #include "base/cpumask.h"
 #include "base/log.h"
 #include "bdev/bdev.h"
+#include "bdev/file/lock.h"
 #include "target/flags.h"
 #include "target/rpc/server.h"
 #include "target/startup.h"
 #include "target/state_dir.h"
+#include "target/state/state.h"
+#include "target/supervisor.h"
 #include "vhost/balancer.h"
 
 #define EXIT_USAGE 2
@@ -55,23 +59,47 @@ static int write_pid_file(const char *path, struct error *error)
     return 0;
 }
 
+static int wait_for_signal(void)
+{
+    uint64_t period_ns = supervisor_period_ns();
+    struct timespec period = timespec_from_ns(period_ns);
+    int signal_number;
+
+    while ((signal_number =
+                sigtimedwait(&stop_signals, NULL, period_ns == UINT64_MAX ? NULL : &period)) < 0)
+        if (errno == EAGAIN)
+            supervisor_beat();
+    return signal_number;
+}
+
+static int configure(const struct flags *flags, struct error *error)
+{
+    int rc = state_restore(flags->state_dir, error);
+
+    if (rc > 0 && flags->config_path) {
+        log_info("'%s' is not applied: the saved state takes its place", flags->config_path);
+        startup_set_config(NULL);
+    }
+    if (rc < 0 || flags->wait_for_rpc)
+        return MIN(rc, 0);
+    return startup_finish(error) ?: state_commit(error);
+}
+
 static int serve(const struct flags *flags, struct error *error)
 {
     char cpus[CPUMASK_TEXT_BYTES];
-    int rc = 0, signal_number;
 
-    if (!flags->wait_for_rpc) {
-        control_lock();
-        rc = startup_finish(error);
-        control_unlock();
-    }
+    control_lock();
+    int rc = configure(flags, error);
+    control_unlock();
     if (rc < 0 || (flags->pid_path && (rc = write_pid_file(flags->pid_path, error)) < 0))
         return rc;
     if ((rc = rpc_server_start(error)) == 0) {
         log_info("ringwayd %s is ready: reactors on %s, RPC at %s", RINGWAY_VERSION,
                  cpumask_format(&flags->cpus, cpus), flags->rpc_socket);
-        sigwait(&stop_signals, &signal_number);
-        log_info("stopping on SIG%s", sigabbrev_np(signal_number));
+        supervisor_ready();
+        log_info("stopping on SIG%s", sigabbrev_np(wait_for_signal()));
+        supervisor_stopping();
     }
     if (flags->pid_path)
         unlink(flags->pid_path);
@@ -90,6 +118,7 @@ static int run(const struct flags *flags, struct error *error)
         balancer_start();
         rc = serve(flags, error);
         rpc_server_stop_clients();
+        state_stop();
         balancer_stop();
         control_lock();
         vhost_stop();
@@ -133,6 +162,7 @@ int main(int argc, char **argv)
         return rc < 0 ? EXIT_USAGE : EXIT_SUCCESS;
 
     prepare_process();
+    backing_lock_set_owner(flags.rpc_socket);
     log_start();
     rc = start(&flags, &error);
     if (rc == -EINVAL)

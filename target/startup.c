@@ -32,3 +32,8 @@ bool startup_has_failed(void)
 {
     return failed;
 }
+
+bool startup_holds_config(void)
+{
+    return pending || failed;
+}

@@ -8,4 +8,5 @@ void startup_set_config(struct config *config);
 /* Applies the configuration file. Only the first call does anything. */
 int startup_finish(struct error *error);
 bool startup_is_finished(void);
+bool startup_holds_config(void);
 bool startup_has_failed(void);

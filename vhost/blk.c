@@ -18,7 +18,7 @@ _Static_assert(SEGMENTS_HINT *SEGMENT_BYTES_HINT <= REQUEST_DATA_BYTES_MAX, "hin
 /* No CONFIG_WCE: QEMU does not repeat a guest's choice of cache mode after a reconnect. */
 #define COMMON_FEATURES                                                                            \
     (BIT(VIRTIO_BLK_F_SIZE_MAX) | BIT(VIRTIO_BLK_F_SEG_MAX) | BIT(VIRTIO_BLK_F_BLK_SIZE) |         \
-     BIT(VIRTIO_BLK_F_TOPOLOGY) | BIT(VIRTIO_BLK_F_MQ))
+     BIT(VIRTIO_BLK_F_TOPOLOGY) | BIT(VIRTIO_BLK_F_MQ) | FEATURE_LOG_ALL)
 #define WRITE_FEATURES (BIT(VIRTIO_BLK_F_DISCARD) | BIT(VIRTIO_BLK_F_WRITE_ZEROES))
 
 static void read_config(struct vhost_controller *controller, uint8_t bytes[VHOST_CONFIG_BYTES])

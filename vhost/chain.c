@@ -198,6 +198,17 @@ static __attribute__((noinline)) enum chain_result resolve_fully(struct vhost_re
     return CHAIN_READY;
 }
 
+/* The device has edited its list, so the chain is walked again. Until published, it is ours. */
+void chain_log(const struct vhost_request *request)
+{
+    const struct vhost_queue *queue = request->queue;
+    struct walk walk = {queue->memory, scratch[reactor_self->index]};
+
+    walk_chain(&walk, request, queue->ring.packed, false);
+    for (unsigned i = walk.out_count; i < walk.count; i++)
+        dirty_log_mark(queue->setup.log, queue->memory, walk.iov[i].iov_base, walk.iov[i].iov_len);
+}
+
 enum chain_result chain_resolve(struct vhost_request *request)
 {
     struct walk walk = {request->queue->memory, request->inline_iov};

@@ -13,5 +13,7 @@ enum chain_result {
 void chain_prefetch(struct vhost_request *request);
 /* After chain_prefetch(). Fills in the request's buffers, and starts fetching both of its ends. */
 enum chain_result chain_resolve(struct vhost_request *request);
+/* During a migration, when the request has ended: marks its writable buffers as dirty. */
+void chain_log(const struct vhost_request *request);
 /* Gives back the request's overflow chunks. */
 void chain_release(struct vhost_request *request);

@@ -4,19 +4,42 @@
  */
 #include "vhost/interrupt.h"
 
-#include <sys/eventfd.h>
-
 #include "base/clock.h"
+#include "base/signaller.h"
 
 #define WINDOW_NS (10 * NS_PER_MS)
 #define MAX_DELAY_NS (10 * NS_PER_MS) /* or delay_base_us, if that is more */
 
-void interrupt_raise(struct vhost_queue *queue)
+static __thread struct signaller signaller;
+
+void interrupts_start(void)
+{
+    signaller_init(&signaller);
+}
+
+void interrupts_stop(void)
+{
+    signaller_free(&signaller);
+}
+
+void interrupts_flush(void)
+{
+    if (signaller.count)
+        signaller_flush(&signaller);
+}
+
+static void add_interrupt(struct vhost_queue *queue)
 {
     timer_cancel(&queue->interrupt.timer);
     queue->interrupt.not_before = reactor_self->now + queue->interrupt.delay;
     if (queue->interrupt.fd >= 0)
-        eventfd_write(queue->interrupt.fd, 1);
+        signaller_add(&signaller, queue->interrupt.fd);
+}
+
+void interrupt_raise(struct vhost_queue *queue)
+{
+    add_interrupt(queue);
+    interrupts_flush();
 }
 
 static void update_delay(struct vhost_queue *queue, uint32_t base_us, unsigned count, uint64_t now)
@@ -56,7 +79,7 @@ void interrupt_after_publish(struct vhost_queue *queue, unsigned count)
         queue->interrupt.timer.fire = on_timer;
         timer_set(&queue->interrupt.timer, queue->interrupt.not_before);
     } else {
-        interrupt_raise(queue);
+        add_interrupt(queue);
     }
 }
 

@@ -175,8 +175,9 @@ static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
 
 static void break_if_memory_is_lost(struct vhost_queue *queue)
 {
-    queue->memory_lost =
-        guest_memory_is_lost(queue->memory) || mapping_is_lost(queue->setup.record_mapping);
+    queue->memory_lost = guest_memory_is_lost(queue->memory) ||
+                         mapping_is_lost(queue->setup.record_mapping) ||
+                         (queue->setup.log && mapping_is_lost(queue->setup.log->mapping));
     if (queue->memory_lost)
         vhost_queue_break(queue, "its shared memory has shrunk or run out of pages");
 }
@@ -232,6 +233,14 @@ static COLD void remove_drained_queues(void)
     }
 }
 
+static COLD void publish_and_log(struct vhost_queue *queue)
+{
+    for (struct ring_item *item = queue->ended; item; item = item->next)
+        chain_log(request_of(item));
+    ring_call(publish, &queue->ring, queue->ended);
+    vhost_queue_log_ring(queue);
+}
+
 static unsigned publish(struct poller *poller)
 {
     struct vhost_queue *first = self.ended;
@@ -241,7 +250,9 @@ static unsigned publish(struct poller *poller)
         break_queues_with_lost_memory();
     /* A request that met a missing page has moved zeros, and must not be reported as done. */
     for (struct vhost_queue *queue = first; queue; queue = queue->next_ended)
-        if (likely(!queue->memory_lost))
+        if (unlikely(queue->setup.log) && !queue->memory_lost)
+            publish_and_log(queue);
+        else if (likely(!queue->memory_lost))
             ring_call(publish, &queue->ring, queue->ended);
     if (first)
         full_barrier(); /* one for all rings: see wants_interrupt in ring.h */
@@ -257,6 +268,8 @@ static unsigned publish(struct poller *poller)
         work += count;
     }
     self.ended = NULL;
+    if (first)
+        interrupts_flush();
 
     if (unlikely(self.draining_count))
         remove_drained_queues();
@@ -334,6 +347,7 @@ static void start_here(void *unused)
         (struct poller){.poll = harvest, .prepare_sleep = prepare_sleep, .resume = resume};
     self.publish = (struct poller){.poll = publish};
     roster_init(&self.roster);
+    interrupts_start();
     reactor_add_poller(reactor_self, POLL_HARVEST, &self.harvest);
     reactor_add_poller(reactor_self, POLL_PUBLISH, &self.publish);
 }
@@ -341,6 +355,7 @@ static void start_here(void *unused)
 static void stop_here(void *unused)
 {
     ASSERT(self.roster.count == 0);
+    interrupts_stop();
     reactor_remove_poller(reactor_self, &self.harvest);
     reactor_remove_poller(reactor_self, &self.publish);
 }

@@ -9,6 +9,7 @@ enum vhost_message_type {
     MSG_SET_OWNER = 3,
     MSG_RESET_OWNER = 4,
     MSG_SET_MEM_TABLE = 5,
+    MSG_SET_LOG_BASE = 6,
     MSG_SET_VRING_NUM = 8,
     MSG_SET_VRING_ADDR = 9,
     MSG_SET_VRING_BASE = 10,
@@ -32,9 +33,11 @@ enum vhost_message_type {
 #define MSG_FLAG_NEED_REPLY 8U
 #define MSG_QUEUE_INDEX_MASK 0xffU /* in the payload of KICK, CALL and ERR */
 
+#define FEATURE_LOG_ALL BIT(26)
 #define FEATURE_PROTOCOL BIT(30)
 
 #define PROTOCOL_MQ BIT(0)
+#define PROTOCOL_LOG BIT(1)
 #define PROTOCOL_REPLY_ACK BIT(3)
 #define PROTOCOL_BACKEND_REQ BIT(5)
 #define PROTOCOL_CONFIG BIT(9)
@@ -70,6 +73,9 @@ struct vhost_message {
             uint64_t size, file_offset;
             uint16_t queue_count, queue_size;
         } inflight;
+        struct {
+            uint64_t size, file_offset;
+        } log;
     };
 } __attribute__((packed));
 

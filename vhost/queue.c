@@ -133,3 +133,18 @@ COLD void vhost_queue_break(struct vhost_queue *queue, const char *reason)
                   queue->setup.controller_name, queue->setup.index, reason);
     queue->broken = queue->needs_attention = true;
 }
+
+void vhost_queue_log_ring(const struct vhost_queue *queue)
+{
+    const struct dirty_log *log = queue->setup.log;
+    const struct ring *ring = &queue->ring;
+
+    if (ring->packed) {
+        dirty_log_mark(log, queue->memory, ring->pack.descriptors,
+                       ring->size * sizeof(*ring->pack.descriptors));
+        dirty_log_mark(log, queue->memory, ring->pack.device_event,
+                       sizeof(*ring->pack.device_event));
+    } else {
+        dirty_log_mark(log, queue->memory, ring->split.used, split_used_bytes(ring));
+    }
+}

@@ -9,6 +9,7 @@
 #include <sys/uio.h>
 
 #include "base/reactor.h"
+#include "vhost/dirty_log.h"
 #include "vhost/ring.h"
 
 #define QUEUE_REQUESTS_MAX 256
@@ -76,6 +77,7 @@ struct queue_setup {
     const char *controller_name;
     unsigned index;
     const struct mapping *record_mapping;
+    const struct dirty_log *log; /* NULL unless the guest is being migrated */
     const struct coalescing *coalescing;
     struct queue_hold hold;
     int kick_fd, call_fd; /* borrowed; may be -1 */
@@ -155,6 +157,8 @@ void vhost_request_end(struct vhost_request *request, uint32_t written_bytes);
 /* For a request that cannot even be answered. Its queue takes no more until it is set up again. */
 void vhost_request_abandon(struct vhost_request *request, const char *reason);
 void vhost_queue_break(struct vhost_queue *queue, const char *reason);
+/* After a store to the ring, during a migration. */
+void vhost_queue_log_ring(const struct vhost_queue *queue);
 /* Counts a costly request, in bytes, against its queue's next turns. */
 void vhost_queue_weigh(struct vhost_queue *queue, uint64_t cost);
 

@@ -147,6 +147,7 @@ void ring_close(struct ring *ring);
  * set_kicks:      asks the driver to kick, or not. A full barrier and has_work must follow "yes".
  */
 int split_open(struct ring *ring, const struct ring_setup *setup, struct error *error);
+size_t split_used_bytes(const struct ring *ring);
 bool split_has_work(const struct ring *ring);
 unsigned split_take(struct ring *ring, struct ring_item *const *items, unsigned max);
 void split_load_first(const struct ring *ring, struct ring_item *item);

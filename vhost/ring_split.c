@@ -19,6 +19,12 @@ static uint16_t *available_event(const struct ring *ring)
     return (uint16_t *)&ring->split.used->ring[ring->size];
 }
 
+size_t split_used_bytes(const struct ring *ring)
+{
+    return sizeof(struct vring_used) + ring->size * sizeof(struct vring_used_elem) +
+           (ring->event_index ? sizeof(uint16_t) : 0);
+}
+
 bool split_has_work(const struct ring *ring)
 {
     return load_relaxed(&ring->split.available->idx) != ring->position.available;
@@ -175,8 +181,6 @@ int split_open(struct ring *ring, const struct ring_setup *setup, struct error *
 {
     size_t size = ring->size, event_bytes = ring->event_index ? sizeof(uint16_t) : 0;
     size_t available_bytes = sizeof(struct vring_avail) + size * sizeof(uint16_t) + event_bytes;
-    size_t used_bytes =
-        sizeof(struct vring_used) + size * sizeof(struct vring_used_elem) + event_bytes;
     int rc;
 
     if (!is_power_of_two(size))
@@ -185,7 +189,8 @@ int split_open(struct ring *ring, const struct ring_setup *setup, struct error *
                                                    size * sizeof(struct vring_desc), 16, error)) ||
         !(ring->split.available =
               ring_find_part(setup, setup->driver_area, available_bytes, 2, error)) ||
-        !(ring->split.used = ring_find_part(setup, setup->device_area, used_bytes, 4, error)))
+        !(ring->split.used =
+              ring_find_part(setup, setup->device_area, split_used_bytes(ring), 4, error)))
         return -EINVAL;
     ring->split.record = setup->record;
     ring->position.used = load_acquire(&ring->split.used->idx);

@@ -28,9 +28,12 @@ static void move_to(struct roster *roster, struct vhost_queue *queue, unsigned p
 
 static void set_kicks(struct vhost_queue *queue, bool wanted)
 {
-    if (queue->wants_kicks != wanted)
-        ring_call(set_kicks, &queue->ring, wanted);
+    if (queue->wants_kicks == wanted)
+        return;
     queue->wants_kicks = wanted;
+    ring_call(set_kicks, &queue->ring, wanted);
+    if (unlikely(queue->setup.log))
+        vhost_queue_log_ring(queue);
 }
 
 void roster_mark_busy(struct roster *roster, struct vhost_queue *queue)

@@ -32,10 +32,11 @@ static void start_queue(struct vhost_session *session, unsigned index)
     struct vhost_controller *controller = session->controller;
     struct session_queue *queue = &session->queues[index];
     bool enabled = queue->enabled || !(session->features & FEATURE_PROTOCOL);
+    bool logging = session->features & FEATURE_LOG_ALL;
     struct error error;
 
     if (queue->running || !queue->started || !enabled || !queue->has_addresses || queue->broken ||
-        !session->memory.count || controller->closing)
+        !session->memory.count || (logging && !session->log.bits) || controller->closing)
         return;
 
     const struct queue_handler *handler = controller->ops->handler(controller, index);
@@ -54,6 +55,7 @@ static void start_queue(struct vhost_session *session, unsigned index)
         .controller_name = controller->name,
         .index = index,
         .record_mapping = session->inflight.mapping,
+        .log = logging ? &session->log : NULL,
         .coalescing = &controller->coalescing,
         .hold = controller->hold,
         .kick_fd = queue->kick_fd,
@@ -161,6 +163,7 @@ void session_release(struct vhost_session *session)
     for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
         close_fd(&session->queues[i].call_fd);
     mapping_free(session->inflight.mapping);
+    mapping_free(session->log.mapping);
     guest_memory_clear(&session->memory);
 }
 
@@ -185,6 +188,14 @@ void session_set_inflight(struct vhost_session *session, struct inflight_area ar
     session_stop_queues(session);
     mapping_free(session->inflight.mapping);
     session->inflight = area;
+    session_start_queues(session);
+}
+
+void session_set_log(struct vhost_session *session, struct dirty_log log)
+{
+    session_stop_queues(session);
+    mapping_free(session->log.mapping);
+    session->log = log;
     session_start_queues(session);
 }
 

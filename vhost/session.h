@@ -41,6 +41,7 @@ struct vhost_session {
     uint64_t features, protocol_features;
     struct guest_memory memory;
     struct inflight_area inflight;
+    struct dirty_log log;
     struct session_queue queues[VHOST_QUEUES_MAX];
     unsigned running_count; /* may be read with no lock */
     TAILQ_ENTRY(vhost_session) link;
@@ -69,5 +70,6 @@ int session_apply(struct vhost_session *session, struct vhost_message *message,
 /* These take over what they are given. */
 void session_set_memory(struct vhost_session *session, const struct guest_memory *memory);
 void session_set_inflight(struct vhost_session *session, struct inflight_area area);
+void session_set_log(struct vhost_session *session, struct dirty_log log);
 void session_set_kick(struct vhost_session *session, unsigned index, int fd);
 void session_set_call(struct vhost_session *session, unsigned index, int fd);

@@ -7,14 +7,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/numa.h"
+
+uint64_t backing_patience_ns = 300 * NS_PER_MS;
 
 static int open_file(struct backing *backing, bool read_only, struct error *error)
 {
@@ -50,19 +52,45 @@ static int open_file(struct backing *backing, bool read_only, struct error *erro
     return 0;
 }
 
-/* The two kinds of lock do not see each other. QEMU uses the second, and most tools the first. */
-static int lock_file(const struct backing *backing, bool read_only, struct error *error)
+static int lock_file(const struct backing *backing, enum backing_access access, struct error *error)
 {
-    struct flock whole = {.l_type = read_only ? F_RDLCK : F_WRLCK, .l_whence = SEEK_SET};
+    int rc = backing_lock(backing->fd, access);
 
-    if (flock(backing->fd, (read_only ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0 &&
-        fcntl(backing->fd, F_OFD_SETLK, &whole) == 0)
-        return 0;
-    if (errno == EAGAIN || errno == EACCES)
-        return fail(error, -EBUSY,
+    if (rc == -EBUSY)
+        return fail(error, rc,
                     "'%s' is locked by another bdev or another program; lslocks shows which",
                     backing->path);
-    return fail(error, last_errno(), "cannot lock '%s'", backing->path);
+    return rc < 0 ? fail(error, rc, "cannot lock '%s'", backing->path) : 0;
+}
+
+/* Two daemons cannot both claim a device. The claim has shown that it is not mounted. */
+static int give_up_claim(struct backing *backing, struct error *error)
+{
+    char path[32];
+
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", backing->fd);
+    int fd = open(path, O_RDWR | O_DIRECT | O_CLOEXEC);
+    if (fd < 0)
+        return fail(error, last_errno(), "cannot open '%s'", backing->path);
+    close(backing->fd);
+    backing->fd = fd;
+    return 0;
+}
+
+static int open_and_lock(struct backing *backing, enum backing_access access, struct error *error)
+{
+    int rc = open_file(backing, access == BACKING_READ_ONLY, error);
+
+    if (rc == 0 && access == BACKING_SHARED && !backing->direct)
+        rc = fail(error, -EINVAL, "'%s' cannot be shared: its file system has no direct I/O",
+                  backing->path);
+    if (rc == 0 && access == BACKING_SHARED && backing->is_device)
+        rc = give_up_claim(backing, error);
+    if (rc == 0)
+        rc = lock_file(backing, access, error);
+    if (rc < 0)
+        close_fd(&backing->fd);
+    return rc;
 }
 
 static bool is_mounted_loop_of(const char *attribute, const struct stat *file, char *device,
@@ -142,6 +170,8 @@ static int inspect(struct backing *backing, struct error *error)
         return fail(error, last_errno(), "cannot inspect '%s'", backing->path);
     if (!backing->is_device && backing->direct)
         backing->sector_bytes = file_sector_bytes(backing->fd, &file);
+    if (backing->is_device)
+        identity_of_device(file.st_rdev, backing->identity);
     backing->numa_nodes = numa_nodes_of_disk(backing->is_device ? file.st_rdev : file.st_dev);
     backing->sector_bytes = MAX(backing->sector_bytes, 512);
     if (!backing->direct)
@@ -150,13 +180,48 @@ static int inspect(struct backing *backing, struct error *error)
     return refuse_loop_mount(backing, &file, error);
 }
 
-int backing_open(struct backing *backing, const char *path, bool read_only, struct error *error)
+static bool has_identity(const char *path, const char *identity)
 {
+    char actual[IDENTITY_BYTES];
+    struct stat status;
+
+    return stat(path, &status) == 0 && S_ISBLK(status.st_mode) &&
+           identity_of_device(status.st_rdev, actual) && strcmp(actual, identity) == 0;
+}
+
+/* The next daemon may have another working folder. Links are kept: they are the stable names. */
+static char *whole_path(const char *path)
+{
+    char folder[PATH_MAX], *whole;
+
+    if (path[0] == '/' || !path[0] || !getcwd(folder, sizeof(folder)) ||
+        asprintf(&whole, "%s/%s", folder, path) < 0)
+        return must_strdup(path);
+    return whole;
+}
+
+int backing_open(struct backing *backing, const char *path, const char *identity,
+                 enum backing_access access, struct error *error)
+{
+    uint64_t deadline = clock_ns() + backing_patience_ns;
+    char found[DEVICE_PATH_BYTES];
     int rc;
 
-    *backing = (struct backing){.path = must_strdup(path), .fd = -1};
-    if ((rc = open_file(backing, read_only, error)) < 0 ||
-        (rc = lock_file(backing, read_only, error)) < 0 || (rc = inspect(backing, error)) < 0)
+    *backing = (struct backing){.fd = -1};
+    if (identity && !has_identity(path, identity)) {
+        if ((rc = identity_find(identity, found, error)) < 0)
+            return fail(error, rc, "'%s' is gone, or is now another drive: %s", path, error->text);
+        log_info("the drive that was '%s' is now '%s'", path, found);
+        path = found;
+    }
+    backing->path = whole_path(path);
+    while ((rc = open_and_lock(backing, access, error)) == -EBUSY && clock_ns() < deadline)
+        usleep(2000);
+    if (rc == 0)
+        rc = inspect(backing, error);
+    if (rc == 0 && identity && strcmp(identity, backing->identity) != 0)
+        rc = fail(error, -ENODEV, "'%s' has changed while it was being opened", path);
+    if (rc < 0)
         backing_close(backing);
     return rc;
 }

@@ -1,10 +1,12 @@
 /* Opens the file or kernel block device behind a bdev, safely. Off the reactors. */
 #pragma once
 
-#include "base/error.h"
+#include "bdev/file/identity.h"
+#include "bdev/file/lock.h"
 
 struct backing {
     char *path;
+    char identity[IDENTITY_BYTES]; /* may be empty */
     int fd;
     bool is_device;
     bool direct;
@@ -13,7 +15,12 @@ struct backing {
     uint32_t physical_sector_bytes; /* 0 when unknown */
 };
 
-/* Locks it against other processes and bdevs, and refuses it while it is mounted. */
-int backing_open(struct backing *backing, const char *path, bool read_only, struct error *error);
+/* How long an open waits for a holder, which may be a dead daemon whose I/O is ending. */
+extern uint64_t backing_patience_ns;
+
+/* Locks it against other processes and bdevs, and refuses it while it is mounted. With an
+ * `identity`, opens the device that has it, and `path` is only where to look first. */
+int backing_open(struct backing *backing, const char *path, const char *identity,
+                 enum backing_access access, struct error *error);
 void backing_close(struct backing *backing);
 int backing_size(const struct backing *backing, uint64_t *bytes, struct error *error);

@@ -82,6 +82,9 @@ static int set_geometry(struct file_bdev *file, uint32_t block_size, struct erro
 int file_create(struct file_engine *engine, const struct bdev_file_options *options,
                 struct bdev **created, struct error *error)
 {
+    enum backing_access access = options->read_only ? BACKING_READ_ONLY
+                                 : options->shared  ? BACKING_SHARED
+                                                    : BACKING_EXCLUSIVE;
     int rc = bdev_check_name(options->name, error);
 
     if (rc < 0)
@@ -90,7 +93,8 @@ int file_create(struct file_engine *engine, const struct bdev_file_options *opti
     file->engine = engine;
     file->bdev.ops = engine->ops;
     file->bdev.read_only = options->read_only;
-    if ((rc = backing_open(&file->backing, options->path, options->read_only, error)) < 0)
+    file->bdev.shared = options->shared;
+    if ((rc = backing_open(&file->backing, options->path, options->identity, access, error)) < 0)
         goto free_file;
     if ((rc = set_geometry(file, options->block_size, error)) < 0 ||
         (rc = engine_hold(engine, error)) < 0)
@@ -138,6 +142,11 @@ int bdev_file_rescan(struct bdev *bdev, struct error *error)
 const char *bdev_file_path(const struct bdev *bdev)
 {
     return file_of(bdev)->backing.path;
+}
+
+const char *bdev_file_identity(const struct bdev *bdev)
+{
+    return file_of(bdev)->backing.identity[0] ? file_of(bdev)->backing.identity : NULL;
 }
 
 bool bdev_file_is_direct(const struct bdev *bdev)

@@ -8,13 +8,14 @@ from ringway.methods.lvol import LvolMethods
 from ringway.methods.nvme import NvmeMethods
 from ringway.methods.qos import QosMethods
 from ringway.methods.scsi import ScsiMethods
+from ringway.methods.state import StateMethods
 from ringway.methods.vhost import VhostMethods
 
 _Self = TypeVar("_Self", bound="Client")
 
 
 class Client(
-    BdevMethods, LvolMethods, NvmeMethods, QosMethods, VhostMethods, ScsiMethods, FrameworkMethods
+    BdevMethods, LvolMethods, NvmeMethods, QosMethods, StateMethods, VhostMethods, ScsiMethods, FrameworkMethods
 ):
     """A connection to ringwayd. Methods have their RPC names, and `call` reaches any other."""
 

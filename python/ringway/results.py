@@ -112,6 +112,13 @@ class QosGroup(TypedDict):
     bdevs: list[str]
 
 
+class MissingCall(TypedDict):
+    subsystem: str
+    method: str
+    params: dict[str, Any]
+    error: str
+
+
 class Subsystem(TypedDict):
     subsystem: str
     depends_on: list[str]

@@ -13,6 +13,7 @@ static json_t *create(json_t *params, typeof(bdev_uring_create) *create_bdev, st
     if (!rpc_parse(params, error, REQUIRED("name", &options.name),
                    REQUIRED("filename", &options.path), OPTIONAL("block_size", &options.block_size),
                    OPTIONAL("readonly", &options.read_only), OPTIONAL("uuid", &uuid_text),
+                   OPTIONAL("identity", &options.identity), OPTIONAL("shared", &options.shared),
                    OPTIONAL("fallocate", &fallocate), ONLY_OFF("nowait")) ||
         !parse_uuid(uuid_text, uuid, error) || create_bdev(&options, &bdev, error) < 0)
         return NULL;
@@ -62,7 +63,8 @@ RPC_METHOD(bdev_aio_delete)
 
 static json_t *describe(const struct bdev *bdev)
 {
-    return json_pack("{ss sb sb}", "filename", bdev_file_path(bdev), "readonly", bdev->read_only,
+    return json_pack("{ss ss? sb sb sb}", "filename", bdev_file_path(bdev), "identity",
+                     bdev_file_identity(bdev), "readonly", bdev->read_only, "shared", bdev->shared,
                      "direct", bdev_file_is_direct(bdev));
 }
 
@@ -74,6 +76,10 @@ static void save(const struct bdev *bdev, json_t *calls)
 
     if (bdev->read_only)
         json_object_set_new(params, "readonly", json_true());
+    if (saving_state && bdev_file_identity(bdev))
+        json_object_set_new(params, "identity", json_string(bdev_file_identity(bdev)));
+    if (bdev->shared)
+        json_object_set_new(params, "shared", json_true());
     save_call(calls, bdev->ops == &bdev_uring_ops ? "bdev_uring_create" : "bdev_aio_create",
               params);
 }

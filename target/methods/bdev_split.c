@@ -77,6 +77,16 @@ void apply_pending_split(struct bdev *bdev)
     json_decref(params);
 }
 
+void forget_pending_splits(bool (*is_of)(const char *base, const char *name), const char *name)
+{
+    const char *base;
+    json_t *params;
+    void *next;
+
+    json_object_foreach_safe(pending, next, base, params) if (is_of(base, name))
+        json_object_del(pending, base);
+}
+
 void save_pending_splits(json_t *calls)
 {
     const char *base;

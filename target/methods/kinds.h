@@ -38,6 +38,10 @@ void save_limits(json_t *calls);
 void save_balancer(json_t *calls);
 void save_controllers(const char *subsystem, json_t *calls);
 
+/* While this is set, calls are for the saved state, and may hold what is true of this host alone.
+ */
+extern bool saving_state;
+
 /* Takes over `params`. */
 static inline void save_call(json_t *calls, const char *method, json_t *params)
 {
@@ -51,6 +55,7 @@ json_t *delete_bdev_of_kind(json_t *params, const struct bdev_ops *ops, struct e
 /* To be called for each bdev that a method has created. Returns its name. */
 json_t *announce_bdev(struct bdev *bdev);
 void apply_pending_split(struct bdev *bdev);
+void forget_pending_splits(bool (*is_of)(const char *base, const char *name), const char *name);
 
 /* NULL `text` gives the null UUID, which means "none" to bdev_register(). */
 bool parse_uuid(const char *text, uuid_t uuid, struct error *error);

@@ -80,12 +80,13 @@ static json_t *describe(const struct vhost_controller *controller)
 {
     /* The folder's name need not be UTF-8, and then the socket is reported as null. */
     return json_pack(
-        "{ss so sI sI so? sb so so}", "ctrlr", controller->name, "cpumask", cpumask_of(controller),
-        "delay_base_us", (json_int_t)controller->coalescing.delay_base_us, "iops_threshold",
-        (json_int_t)controller->coalescing.iops_threshold, "socket", json_string(controller->path),
-        "packed_ring", !!(controller->features & BIT(VIRTIO_F_RING_PACKED)), "sessions",
-        describe_sessions(controller), "backend_specific",
-        kind_of(controller)->describe(controller));
+        "{ss so sI sI so? sb sb so so}", "ctrlr", controller->name, "cpumask",
+        cpumask_of(controller), "delay_base_us", (json_int_t)controller->coalescing.delay_base_us,
+        "iops_threshold", (json_int_t)controller->coalescing.iops_threshold, "socket",
+        json_string(controller->path), "packed_ring",
+        !!(controller->features & BIT(VIRTIO_F_RING_PACKED)), "migratable",
+        !!(controller->features & FEATURE_LOG_ALL), "sessions", describe_sessions(controller),
+        "backend_specific", kind_of(controller)->describe(controller));
 }
 
 RPC_METHOD(vhost_get_controllers)

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/control.h"
+#include "target/state/state.h"
 
 #define BATCH_MAX 10000
 
@@ -63,8 +64,8 @@ static json_t *serve_one(json_t *request)
         return error_response(is_valid_id(id) ? id : NULL, &error);
 
     control_lock();
-    json_t *result = rpc_call(json_string_value(json_object_get(request, "method")),
-                              json_object_get(request, "params"), &error);
+    json_t *result = state_call(json_string_value(json_object_get(request, "method")),
+                                json_object_get(request, "params"), &error);
     control_unlock();
     if (!id) { /* a notification */
         json_decref(result);

@@ -10,6 +10,8 @@ from support.waiting import DEADLINE
 HEADER = struct.Struct("<III")
 VERSION, REPLY, NEED_REPLY = 1, 4, 8
 BACKEND_CONFIG_CHANGE = 2
+# Not a Feature, since a front end turns it on only to migrate.
+LOG_ALL = 1 << 26
 
 
 class Message(IntEnum):
@@ -18,6 +20,7 @@ class Message(IntEnum):
     SET_OWNER = 3
     RESET_OWNER = 4
     SET_MEM_TABLE = 5
+    SET_LOG_BASE = 6
     SET_VRING_NUM = 8
     SET_VRING_ADDR = 9
     SET_VRING_BASE = 10
@@ -48,6 +51,7 @@ class Feature(IntFlag):
 
 class Protocol(IntFlag):
     MQ = 1 << 0
+    LOG_SHMFD = 1 << 1
     REPLY_ACK = 1 << 3
     BACKEND_REQ = 1 << 5
     CONFIG = 1 << 9

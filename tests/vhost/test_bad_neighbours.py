@@ -80,3 +80,16 @@ def test_a_broken_queue_stays_stopped_over_a_pause_until_a_reset(rig, packed):
     disk.new_ring(0)
     disk.start_queue(0)
     disk.verify()
+
+
+def test_an_interrupt_descriptor_that_blocks_stalls_nobody(rig):
+    disk = rig.disk()
+    disk.verify()
+    call_fd = disk.rings[0].call_fd
+    disk.rings[0].interrupts()
+    os.eventfd_write(call_fd, 2**64 - 2)
+    os.set_blocking(call_fd, True)
+    for _ in range(3):
+        disk.rings[0].ask_interrupt()
+        disk.poll(disk.submit(Op.READ, read=512))
+    rig.settle()

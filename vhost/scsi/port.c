@@ -163,6 +163,26 @@ static int check_place(const struct scsi_port *port, unsigned target, unsigned n
     return 0;
 }
 
+static int check_migration(const struct scsi_lun *lun, struct error *error)
+{
+    if (!lun->port->migratable || (!lun->options.shared && !lun->disk->reservations.count))
+        return 0;
+    return fail(error, -EBUSY, "bdev '%s' %s, so it cannot go on the migratable controller '%s'",
+                lun->bdev->name,
+                lun->options.shared ? "would be shared between VMs"
+                                    : "has a SCSI reservation or registration",
+                lun->port->name);
+}
+
+static void drop_if_unused(struct scsi_disk *disk)
+{
+    if (!LIST_EMPTY(&disk->luns))
+        return;
+    LIST_REMOVE(disk, link);
+    disk_count--;
+    disk_free(disk);
+}
+
 int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned number, struct bdev *bdev,
                      struct scsi_lun_options options, struct error *error)
 {
@@ -188,7 +208,10 @@ int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned number, s
                  .removed = on_removed,
                  .resized = on_resized},
     };
-    if (bdev_open(bdev, &lun->user, error) < 0 || !(lun->disk = disk_for(bdev, error))) {
+    if (bdev_open(bdev, &lun->user, error) < 0 || !(lun->disk = disk_for(bdev, error)) ||
+        check_migration(lun, error) < 0) {
+        if (lun->disk)
+            drop_if_unused(lun->disk);
         bdev_close(&lun->user);
         free(lun);
         return error->code;
@@ -224,11 +247,7 @@ void scsi_port_detach(struct scsi_lun *lun)
         reactor_call(reactors[i], do_nothing, NULL);
     when_idle(lun, leave_disk);
 
-    if (LIST_EMPTY(&disk->luns)) {
-        LIST_REMOVE(disk, link);
-        disk_count--;
-        disk_free(disk);
-    }
+    drop_if_unused(disk);
     bdev_close(&lun->user);
     announce(lun->port, SCSI_LUN_REMOVED, lun->target, lun->number);
     free(lun);

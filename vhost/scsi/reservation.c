@@ -213,6 +213,10 @@ void scsi_reserve_out(struct scsi_command *command)
     uint64_t bytes = get_be(cdb + 5, 4);
     uint8_t list[LIST_BYTES] = {0};
 
+    if (command->lun->port->migratable) {
+        scsi_fail(command, SENSE_INVALID_OPCODE);
+        return;
+    }
     if (!scsi_take_data(command, bytes))
         return;
     scsi_copy_data(command, list, 0, MIN(bytes, sizeof(list)));

@@ -27,6 +27,7 @@
 #define INFLIGHT_BYTES_MAX (32 * MIB)
 /* QEMU asks for its queue-size, but lets the guest make a ring of up to this many entries. */
 #define INFLIGHT_ENTRIES_MIN 1024
+#define LOG_BYTES_MAX (8 * GIB) /* for 48 bits of address */
 #define INFLIGHT_PAYLOAD_BYTES 24
 
 enum route {
@@ -45,6 +46,7 @@ static const struct rule {
     [MSG_SET_OWNER] = {SHARED},
     [MSG_RESET_OWNER] = {OURS},
     [MSG_SET_MEM_TABLE] = {SHARED, 8},
+    [MSG_SET_LOG_BASE] = {SHARED, 16},
     [MSG_SET_VRING_NUM] = {OURS, 8, UINT32_MAX},
     [MSG_SET_VRING_ADDR] = {OURS, 40, UINT32_MAX},
     [MSG_SET_VRING_BASE] = {OURS, 8, UINT32_MAX},
@@ -97,20 +99,26 @@ static int check(const struct vhost_message *message, struct error *error)
          message->size < 8 + message->memory.count * sizeof(message->memory.regions[0])))
         return fail(error, -EINVAL, "it is too short, or has more than %d regions",
                     VHOST_REGIONS_MAX);
+    if (message->type == MSG_SET_LOG_BASE &&
+        (message->log.size == 0 || message->log.size > LOG_BYTES_MAX ||
+         message->log.file_offset % getpagesize()))
+        return fail(error, -EINVAL, "a dirty log starts on a page, and has up to 8 GiB");
     if (message->type == MSG_GET_INFLIGHT_FD || message->type == MSG_SET_INFLIGHT_FD)
         return check_inflight(message, error);
     return 0;
 }
 
 /* The library checks no file's size, and leaks a descriptor that it fails to map. */
-static int check_inflight_file(struct vhost_message *message, struct error *error)
+static int check_file(struct vhost_message *message, struct error *error)
 {
+    bool has_area = message->type == MSG_SET_INFLIGHT_FD || message->type == MSG_SET_LOG_BASE;
     struct mapping *trial;
-    int fd = message->type == MSG_SET_INFLIGHT_FD ? strays_peek(message) : -1;
+    int fd = has_area ? strays_peek(message) : -1;
 
     if (fd < 0)
         return 0;
-    if (!mapping_of_file(&trial, fd, message->inflight.file_offset, message->inflight.size, error))
+    /* Both payloads start with a size and an offset. */
+    if (!mapping_of_file(&trial, fd, message->log.file_offset, message->log.size, error))
         return error->code;
     mapping_free(trial);
     return 0;
@@ -210,6 +218,21 @@ static int take_inflight(struct connection *connection, struct error *error)
     return 0;
 }
 
+static int take_log(struct connection *connection, struct error *error)
+{
+    struct dirty_log log = {0};
+    uint64_t address;
+
+    if (rte_vhost_get_log_base(connection->session.id, &address, &log.bytes) < 0)
+        return fail(error, -EINVAL, "the dirty log is not mapped");
+    /* The library maps from the offset on, and then adds the offset once more. */
+    address -= connection->message.log.file_offset;
+    log.bits = mapping_of_mapping(&log.mapping, (void *)(uintptr_t)address, log.bytes, error);
+    /* Without a log, the queues stay stopped for as long as logging is asked for. */
+    session_set_log(&connection->session, log);
+    return log.bits ? 0 : error->code;
+}
+
 static int take_eventfd(struct connection *connection, bool kick, struct error *error)
 {
     unsigned index = connection->message.state.index & MSG_QUEUE_INDEX_MASK;
@@ -233,6 +256,8 @@ static int dispatch(struct connection *connection, struct vhost_message *message
     switch (message->type) {
     case MSG_SET_MEM_TABLE:
         return take_memory(connection, error);
+    case MSG_SET_LOG_BASE:
+        return take_log(connection, error);
     case MSG_SET_INFLIGHT_FD:
         return take_inflight(connection, error);
     case MSG_SET_VRING_KICK:
@@ -285,13 +310,19 @@ enum rte_vhost_msg_result connection_before(struct connection *connection,
     memset(&connection->message, 0, sizeof(connection->message));
     memcpy(&connection->message, message, MIN(MSG_HEADER_BYTES + message->size, sizeof(*message)));
     if (check_room(connection, &error) < 0 || check(&connection->message, &error) < 0 ||
-        check_inflight_file(message, &error) < 0) {
+        check_file(message, &error) < 0) {
         strays_close(message);
         return refuse(connection, error.text);
     }
     if (rule_of(message).route == OURS)
         return strays_close(message) ? refuse(connection, "it takes no descriptors")
                                      : apply(connection, message);
+    /* The reply leaves before the post hook, and QEMU then reads the old log for the last time. */
+    if (message->type == MSG_SET_LOG_BASE) {
+        pthread_mutex_lock(&connection->session.controller->lock);
+        session_stop_queues(&connection->session);
+        pthread_mutex_unlock(&connection->session.controller->lock);
+    }
     disarm(connection, message);
     return RTE_VHOST_MSG_RESULT_NOT_HANDLED;
 }

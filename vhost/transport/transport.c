@@ -158,6 +158,7 @@ int transport_listen(struct vhost_controller *controller, gid_t group, struct er
     const char *path = controller->path;
     uint64_t protocol_features = PROTOCOL_MQ | PROTOCOL_REPLY_ACK | PROTOCOL_BACKEND_REQ |
                                  PROTOCOL_INFLIGHT |
+                                 (controller->features & FEATURE_LOG_ALL ? PROTOCOL_LOG : 0) |
                                  (controller->ops->read_config ? PROTOCOL_CONFIG : 0);
 
     /* A trial, since the library gives no cause for a failure, and cleans up after one badly. */

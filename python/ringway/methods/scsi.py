@@ -13,6 +13,7 @@ class ScsiMethods(Connection):
         cpumask: str | None = None,
         delay: bool | None = None,
         packed_ring: bool | None = None,
+        migratable: bool | None = None,
     ) -> None:
         """Create a controller with no targets. With `delay` it has no socket until it starts."""
         self._invoke(
@@ -21,6 +22,7 @@ class ScsiMethods(Connection):
             cpumask=cpumask,
             delay=delay,
             packed_ring=packed_ring,
+            migratable=migratable,
         )
 
     def vhost_start_scsi_controller(self, ctrlr: str) -> None:

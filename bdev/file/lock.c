@@ -1,0 +1,42 @@
+#include "bdev/file/lock.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/crc32c.h"
+
+/* Sharers each write-lock one byte from here on, which keeps out all others but sharers. */
+#define OWNER_BYTES_START BIT(62)
+
+static uint32_t owner;
+
+void backing_lock_set_owner(const char *rpc_socket)
+{
+    char host[HOST_NAME_MAX + 1] = "";
+
+    gethostname(host, sizeof(host) - 1);
+    owner = crc32c(crc32c(0, host, strlen(host)), rpc_socket, strlen(rpc_socket));
+}
+
+static int lock_range(int fd, short type, uint64_t start, uint64_t length)
+{
+    return fcntl(fd, F_OFD_SETLK, &(struct flock){type, SEEK_SET, start, length});
+}
+
+/* The two kinds of lock do not see each other. QEMU uses ranges, and most tools flock(). */
+int backing_lock(int fd, enum backing_access access)
+{
+    int rc = flock(fd, (access == BACKING_EXCLUSIVE ? LOCK_EX : LOCK_SH) | LOCK_NB);
+
+    if (rc == 0 && access == BACKING_SHARED)
+        rc = lock_range(fd, F_RDLCK, 0, OWNER_BYTES_START)
+                 ?: lock_range(fd, F_WRLCK, OWNER_BYTES_START + owner, 1);
+    else if (rc == 0)
+        rc = lock_range(fd, access == BACKING_EXCLUSIVE ? F_WRLCK : F_RDLCK, 0, 0);
+    if (rc == 0)
+        return 0;
+    return errno == EAGAIN || errno == EACCES ? -EBUSY : last_errno();
+}

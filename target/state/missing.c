@@ -1,0 +1,189 @@
+#include "target/state/missing.h"
+
+#include <string.h>
+
+#include "base/log.h"
+#include "target/methods/kinds.h"
+
+/* Each has subsystem, method, params and error. */
+static json_t *missing;
+
+static const char *const name_keys[] = {"name", "ctrlr", "dev_name", "bdev_name", "base_bdev"};
+
+static const char *text_of(json_t *object, const char *key)
+{
+    return json_string_value(json_object_get(object, key));
+}
+
+static const char *subject_of(json_t *entry)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(name_keys); i++)
+        if (text_of(json_object_get(entry, "params"), name_keys[i]))
+            return text_of(json_object_get(entry, "params"), name_keys[i]);
+    return "";
+}
+
+static bool attempt(json_t *entry)
+{
+    struct error error;
+    char text[sizeof(error.text) + 64];
+    json_t *result = rpc_call(text_of(entry, "method"), json_object_get(entry, "params"), &error);
+
+    if (result) {
+        json_decref(result);
+        return true;
+    }
+    json_t *cause =
+        json_string(rpc_error_text(&error, text, sizeof(text))) ?: json_string("see the log");
+    if (!json_equal(cause, json_object_get(entry, "error")))
+        log_error("'%s' is missing, and will be tried again: %s: %s", subject_of(entry),
+                  text_of(entry, "method"), text);
+    json_object_set_new(entry, "error", cause);
+    return false;
+}
+
+void missing_try(const char *subsystem, json_t *call)
+{
+    json_t *entry =
+        json_pack("{ss sO sO}", "subsystem", subsystem, "method", json_object_get(call, "method"),
+                  "params", json_object_get(call, "params"));
+
+    missing = missing ?: json_array();
+    if (!attempt(entry))
+        json_array_append(missing, entry);
+    json_decref(entry);
+}
+
+bool missing_retry(void)
+{
+    /* A method may give up the control lock, and the list may change meanwhile. */
+    json_t *entries = json_copy(missing), *entry, *other;
+    bool any = false;
+    size_t i, j;
+
+    json_array_foreach (entries, i, entry) {
+        if (!attempt(entry))
+            continue;
+        any = true;
+        log_info("'%s' is back: %s", subject_of(entry), text_of(entry, "method"));
+        json_array_foreach (missing, j, other)
+            if (other == entry)
+                json_array_remove(missing, j);
+    }
+    json_decref(entries);
+    return any;
+}
+
+bool missing_is_empty(void)
+{
+    return json_array_size(missing) == 0;
+}
+
+void missing_clear(void)
+{
+    json_decref(missing);
+    missing = NULL;
+}
+
+void missing_save(const char *subsystem, json_t *calls)
+{
+    json_t *entry;
+    size_t index;
+
+    json_array_foreach (missing, index, entry)
+        if (strcmp(text_of(entry, "subsystem"), subsystem) == 0)
+            save_call(calls, text_of(entry, "method"),
+                      json_incref(json_object_get(entry, "params")));
+}
+
+/* `name` itself, or a namespace or a part of it: "Nvme0n1p2" is of "Nvme0". */
+static bool is_of(const char *text, const char *name)
+{
+    if (!text || strncmp(text, name, strlen(name)) != 0)
+        return false;
+    for (text += strlen(name); *text == 'n' || *text == 'p';) {
+        size_t digits = strspn(text + 1, "0123456789");
+
+        if (digits == 0)
+            break;
+        text += 1 + digits;
+    }
+    return !*text;
+}
+
+static bool mentions(json_t *entry, const char *name, bool is_controller)
+{
+    for (size_t i = 0; name && i < ARRAY_SIZE(name_keys); i++) {
+        const char *text = text_of(json_object_get(entry, "params"), name_keys[i]);
+
+        if (is_controller == (strcmp(name_keys[i], "ctrlr") == 0) &&
+            (is_controller ? text && strcmp(text, name) == 0 : is_of(text, name)))
+            return true;
+    }
+    return false;
+}
+
+int missing_guard(const char *method, json_t *params, struct error *error)
+{
+    bool is_controller = strncmp(method, "vhost_", strlen("vhost_")) == 0;
+    const char *name = text_of(params, is_controller ? "ctrlr" : "name");
+    json_t *entry;
+    size_t index;
+
+    if (!strstr(method, "_create") && !strstr(method, "_attach") &&
+        strcmp(method, "vhost_delete_controller") != 0)
+        return 0;
+    json_array_foreach (missing, index, entry)
+        if (mentions(entry, name, is_controller))
+            return fail(error, -EBUSY,
+                        "the saved state has a call about '%s' that is waiting for a missing "
+                        "device; see state_get_missing, and give it up with state_forget",
+                        name);
+    return 0;
+}
+
+/* Also forgets the rest of a controller that can then never be created. */
+static unsigned forget(const char *name, bool is_controller)
+{
+    unsigned count = 0;
+
+    for (size_t i = 0; i < json_array_size(missing);) {
+        json_t *entry = json_incref(json_array_get(missing, i));
+
+        if (mentions(entry, name, is_controller)) {
+            json_array_remove(missing, i);
+            count++;
+            if (!is_controller && strstr(text_of(entry, "method"), "vhost_create"))
+                forget(text_of(json_object_get(entry, "params"), "ctrlr"), true);
+            i = 0;
+        } else {
+            i++;
+        }
+        json_decref(entry);
+    }
+    return count;
+}
+
+RPC_METHOD(state_get_missing)
+{
+    if (!rpc_parse(params, error))
+        return NULL;
+    return missing ? json_deep_copy(missing) : json_array();
+}
+
+RPC_METHOD(state_forget)
+{
+    const char *name = NULL, *controller = NULL;
+
+    if (!rpc_parse(params, error, OPTIONAL("name", &name), OPTIONAL("ctrlr", &controller)))
+        return NULL;
+    if (!name == !controller)
+        return rpc_true_unless(fail(error, -EINVAL, "give 'name', for a bdev, or 'ctrlr'"));
+    if (!forget(name ?: controller, controller))
+        return rpc_true_unless(fail(error, -ENODEV,
+                                    "nothing about '%.140s' is missing; see state_get_missing",
+                                    name ?: controller));
+    if (name)
+        forget_pending_splits(is_of, name);
+    return json_true();
+}

@@ -1,0 +1,22 @@
+/*
+ * Saved calls that could not be made again, as when a drive is gone. They stay in the state, and
+ * are tried again until they work or the operator gives them up. With the control lock.
+ */
+#pragma once
+
+#include "target/rpc/method.h"
+
+/* Makes a saved call, and keeps it if it fails. */
+void missing_try(const char *subsystem, json_t *call);
+/* Returns whether any has worked. */
+bool missing_retry(void);
+bool missing_is_empty(void);
+void missing_clear(void);
+
+/* Appends a subsystem's missing calls. */
+void missing_save(const char *subsystem, json_t *calls);
+/*
+ * Refuses a call that would reuse or free a name that a missing call has. Otherwise a retry could
+ * one day join one tenant's controller to another's disk.
+ */
+int missing_guard(const char *method, json_t *params, struct error *error);

@@ -1,0 +1,157 @@
+#include "target/state/state.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/control.h"
+#include "base/log.h"
+#include "bdev/file/backing.h"
+#include "target/methods/kinds.h"
+#include "target/startup.h"
+#include "target/state/file.h"
+#include "target/state/missing.h"
+
+#define RETRY_PERIOD_NS NS_PER_S
+/* For all files together. One that is locked for longer is missing until a retry gets it. */
+#define LOCK_PATIENCE_NS NS_PER_S
+
+bool saving_state;
+
+static const char *folder;
+static json_t *saved; /* what the file holds */
+static pthread_t retrier;
+static bool retrying;
+
+static json_t *must_call(const char *method, json_t *params)
+{
+    struct error error;
+    json_t *result = rpc_call(method, params, &error);
+
+    ASSERT(result);
+    json_decref(params);
+    return result;
+}
+
+static json_t *gather(void)
+{
+    json_t *names = must_call("framework_get_subsystems", NULL), *subsystems = json_array(), *entry;
+    size_t index;
+
+    saving_state = true;
+    json_array_foreach (names, index, entry) {
+        const char *name = json_string_value(json_object_get(entry, "subsystem"));
+        json_t *calls = must_call("framework_get_config", json_pack("{ss}", "name", name));
+
+        missing_save(name, calls);
+        json_array_append_new(subsystems, json_pack("{ss so}", "subsystem", name, "config", calls));
+    }
+    saving_state = false;
+    json_decref(names);
+    return subsystems;
+}
+
+int state_commit(struct error *error)
+{
+    /* Otherwise the next start would find a state, and never apply the file. */
+    if (!folder || startup_holds_config())
+        return 0;
+
+    json_t *subsystems = gather();
+    int rc = json_equal(subsystems, saved) ? 0 : state_file_write(folder, subsystems, error);
+    json_decref(saved);
+    saved = rc == 0 ? json_incref(subsystems) : NULL;
+    json_decref(subsystems);
+    return rc;
+}
+
+json_t *state_call(const char *method, json_t *params, struct error *error)
+{
+    json_t *result =
+        missing_guard(method, params, error) < 0 ? NULL : rpc_call(method, params, error);
+
+    if (!result || strstr(method, "_get_") || state_commit(error) == 0)
+        return result;
+    json_decref(result);
+    error_format(error, error->code,
+                 "%s; %s is in effect, but only until the daemon stops, unless a "
+                 "later call can save it",
+                 error->text, method);
+    log_limited(LOG_LEVEL_ERROR, "%s", error->text);
+    return NULL;
+}
+
+static void *retrier_main(void *unused)
+{
+    uint64_t due = clock_ns() + RETRY_PERIOD_NS;
+    struct error error;
+
+    control_lock();
+    while (retrying && !missing_is_empty()) {
+        if (clock_ns() < due) {
+            control_wait_until(due);
+            continue;
+        }
+        uint64_t patience_ns = backing_patience_ns;
+        backing_patience_ns = 0;
+        bool changed = missing_retry();
+        backing_patience_ns = patience_ns;
+        if (changed && state_commit(&error) < 0)
+            log_error("%s", error.text);
+        due = clock_ns() + RETRY_PERIOD_NS;
+    }
+    control_unlock();
+    return NULL;
+}
+
+static void replay(json_t *subsystems)
+{
+    uint64_t patience_ns = backing_patience_ns, deadline = clock_ns() + LOCK_PATIENCE_NS;
+    json_t *subsystem, *call;
+    size_t i, j;
+
+    json_array_foreach (subsystems, i, subsystem)
+        json_array_foreach (json_object_get(subsystem, "config"), j, call) {
+            uint64_t now = clock_ns();
+
+            backing_patience_ns = deadline - MIN(deadline, now);
+            missing_try(json_string_value(json_object_get(subsystem, "subsystem")), call);
+        }
+    backing_patience_ns = patience_ns;
+}
+
+int state_restore(const char *state_folder, struct error *error)
+{
+    json_t *subsystems = NULL;
+    int rc = state_folder ? state_file_read(state_folder, &subsystems, error) : 0;
+
+    if (rc < 0 || !state_folder)
+        return rc;
+    folder = state_folder;
+    if (!subsystems) {
+        saved = gather(); /* a daemon with nothing in it leaves no state */
+        return 0;
+    }
+    saved = subsystems;
+    replay(subsystems);
+    if (!missing_is_empty()) {
+        retrying = pthread_create(&retrier, NULL, retrier_main, NULL) == 0;
+        if (!retrying)
+            log_error("cannot start a thread: what is missing is tried again only at a restart");
+    }
+    return 1;
+}
+
+void state_stop(void)
+{
+    control_lock();
+    bool was_retrying = retrying;
+    retrying = false;
+    control_unlock();
+    if (was_retrying)
+        pthread_join(retrier, NULL);
+    missing_clear();
+    json_decref(saved);
+    saved = NULL;
+    folder = NULL;
+}

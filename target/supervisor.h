@@ -1,0 +1,12 @@
+/* What the daemon tells systemd, when it runs under it. From the main thread. */
+#pragma once
+
+#include "base/util.h"
+
+void supervisor_ready(void);
+void supervisor_stopping(void);
+
+/* How often supervisor_beat() is due. UINT64_MAX without a watchdog. */
+uint64_t supervisor_period_ns(void);
+/* Feeds the watchdog, once every reactor has shown that it still turns. */
+void supervisor_beat(void);

@@ -1,0 +1,172 @@
+"""Live migration between two daemons that share a backing."""
+
+import dataclasses
+from contextlib import ExitStack
+
+import pytest
+
+from ringway_vm import Disk, Guest, Machine, ScsiController
+from scsi.rig import ScsiRig
+from support.blk import Op
+from support.host import loop_device
+from support.memory import MIB
+from support.rig import refused
+from support.scsi import GOOD, Action
+from support.vhost_user import LOG_ALL
+from support.waiting import wait_until
+
+FIO = "fio --thread --ioengine=libaio --direct=1 --bs=16k --iodepth=32 --verify=xxhash"
+FIO += " --verify_fatal=1 --verify_state_save=0 --clocksource=clock_gettime --disk_util=0"
+RINGS = ("split", "packed")
+
+
+@pytest.mark.parametrize("on_device", [False, True], ids=["file", "device"])
+def test_a_backing_is_shared_only_by_daemons_that_all_say_so(start_rig, on_device):
+    first, second = start_rig(), start_rig()
+    with ExitStack() as stack:
+        path = str(first.file("disk", MIB))
+        if on_device:
+            path = stack.enter_context(loop_device(path))
+        first.bdev("disk", "uring", filename=path, shared=True)
+        for rig, options in ((second, {}), (second, {"readonly": True}), (first, {"shared": True})):
+            with refused(-16, "locked"):
+                rig.bdev("other", "aio", filename=path, **options)
+        second.bdev("disk", "aio", filename=path, shared=True)
+        for rig in (first, second):
+            rig.export("vm0", "disk")
+        first.connect().write(0, b"m" * 512)
+        assert second.connect().read(0, 512) == b"m" * 512
+        for rig in (first, second):
+            rig.daemon.stop()
+
+
+@pytest.mark.parametrize("base", [77, 100 | 0x8000], ids=["second-lap", "first-lap"])
+def test_a_restart_before_the_first_completion_after_a_migration(start_rig, packed, base):
+    """The rings do not start at 0, the record is new, and descriptor 0 is in flight."""
+    rig = start_rig()
+    fault = rig.serve_faulty(kind="uring")
+    disk = rig.connect(packed=packed, base=base)
+    fault.set(hold=["write"])
+    request = disk.submit(Op.WRITE, 0, b"w" * 512)
+    fault.wait_held(1)
+    rig.daemon.kill()
+    rig.daemon.start()
+    fault = rig.serve_faulty(kind="uring")
+    disk.reconnect()
+    disk.finish([request])
+    assert disk.read(0, 512) == b"w" * 512
+    assert fault["write"] == 1
+
+
+def test_a_disk_with_a_reservation_does_not_migrate(start_rig, tmp_path):
+    rig = start_rig("--state-dir", tmp_path / "state")
+    scsi = ScsiRig(rig)
+    fenced = scsi.serve(rig.bdev("disk"), "fixed")
+    assert not fenced.offered & LOG_ALL
+    assert fenced.reserve_out(Action.REGISTER, 0, 7) == GOOD
+    scsi.remove(ctrlr="fixed")
+
+    scsi.create("vm0", migratable=True)
+    with refused(-16, "reservation", "migratable"):
+        scsi.add("disk")
+    with refused(-16, "shared", "migratable"):
+        scsi.add(rig.bdev("other"), shared=True)
+    scsi.add("other")
+    rig.daemon.restart()
+    mobile = scsi.connect()
+    mobile.attentions()
+    assert mobile.offered & LOG_ALL
+    assert mobile.reserve_out(Action.REGISTER, 0, 7) == (5, 0x20, 0)
+
+
+class Move:
+    """A guest that verifies deep random reads on each kind of disk and ring, and its two hosts."""
+
+    def __init__(self, stack, start_rig):
+        self.stack = stack
+        self.rigs = [start_rig(), start_rig()]
+        for rig in self.rigs:
+            for ring in RINGS:
+                rig.export(ring, rig.bdev(ring, "uring", 2 * MIB, shared=True))
+                scsi = f"scsi-{ring}"
+                ScsiRig(rig).create(scsi, migratable=True)
+                ScsiRig(rig).add(rig.bdev(scsi, "aio", 2 * MIB, shared=True), ctrlr=scsi)
+        self.guest = stack.enter_context(Guest(self.machine(self.rigs[0])))
+        devices = [self.guest.device(disk) for disk in self.guest.machine.disks[:2]]
+        devices += [self.guest.scsi_device(disk) for disk in self.guest.machine.disks[2:]]
+        jobs = " ".join(f"--name=job --filename={device}" for device in devices)
+        self.guest.run(f"{FIO} --rw=write --do_verify=0 {jobs}")
+        # With a limit the queues are always full, so reads are under way at the switch.
+        for rig in self.rigs:
+            for name in rig.bdev_names():
+                rig.rpc("bdev_set_qos_limit", name=name, rw_ios_per_sec=100)
+        reads = f"{FIO} --rw=randwrite --verify_only --loops=100000 {jobs}"
+        self.guest.start(f"{reads} >/out 2>&1 || touch /failed")
+        assert self.reads_go_on()
+
+    def machine(self, rig):
+        disks = [Disk(rig.daemon.socket(ring), packed=ring == "packed") for ring in RINGS]
+        disks += [
+            ScsiController(rig.daemon.socket(f"scsi-{ring}"), packed=ring == "packed")
+            for ring in RINGS
+        ]
+        return Machine(disks=disks, cpus=1, host_root=False, programs=["fio"])
+
+    def reads(self):
+        return [bdev["num_read_ops"] for bdev in self.rigs[0].rpc("bdev_get_iostat")["bdevs"]]
+
+    def complaint(self):
+        return self.guest.run("grep -m 1 '^verify:' /out || ls /failed", check=False).stdout
+
+    def reads_go_on(self):
+        goal = max(self.reads()) + 100
+        wait_until(lambda: min(self.reads()) > goal or self.complaint(), "verified reads")
+        return not self.complaint()
+
+    def wait_status(self, *wanted):
+        def status():
+            now = self.guest.qmp.call("query-migrate")["status"]
+            assert now != "failed", self.guest.qemu_log()
+            return now in wanted
+
+        wait_until(status, f"the migration to be {wanted}")
+
+    def begin(self, bytes_a_second):
+        path = self.rigs[1].daemon.dir / "migration"
+        incoming = ["-incoming", "defer"]
+        machine = dataclasses.replace(self.machine(self.rigs[1]), qemu_arguments=incoming)
+        target = self.stack.enter_context(Guest(machine, wait=False))
+        target.qmp.call("migrate-incoming", uri=f"unix:{path}")
+        self.guest.qmp.call("migrate-set-parameters", **{"max-bandwidth": bytes_a_second})
+        self.guest.qmp.call("migrate", uri=f"unix:{path}")
+        return target
+
+    def begin_and_cancel(self):
+        target = self.begin(MIB)
+        self.wait_status("active")
+        assert self.reads_go_on()
+        self.guest.qmp.call("migrate_cancel")
+        self.wait_status("cancelled")
+        target.close()
+
+    def migrate(self):
+        target = self.begin(200 * MIB)
+        self.wait_status("completed")
+        self.guest.close()
+        self.guest = target
+        self.rigs.reverse()
+        wait_until(lambda: target.qmp.call("query-status")["running"], "the guest to run")
+
+
+def test_a_guest_migrates_under_deep_reads_but_not_without_the_log(start_rig):
+    with ExitStack() as stack:
+        move = Move(stack, start_rig)
+        move.begin_and_cancel()
+        assert move.reads_go_on()
+        move.migrate()
+        assert move.reads_go_on(), move.complaint()
+
+        move.rigs[0].rpc("test_log_data", enabled=False)
+        move.migrate()
+        assert not move.reads_go_on()
+        assert move.complaint().startswith("verify:")

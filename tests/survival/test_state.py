@@ -1,0 +1,217 @@
+"""--state-dir: what a restart brings back, and what it does when it cannot."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.host import loop_device, mounted
+from support.memory import MIB
+from support.rig import refused
+from support.waiting import wait_until
+
+FIXTURES = Path(__file__).with_name("data")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def rig(start_rig, folder):
+    return start_rig("--state-dir", folder)
+
+
+def missing(rig):
+    return [call["method"] for call in rig.rpc("state_get_missing")]
+
+
+def crash(rig, *args):
+    rig.daemon.kill()
+    rig.daemon.restart(*args)
+
+
+def test_each_change_is_there_after_a_crash_that_follows_its_reply(rig):
+    def everything():
+        return *rig.state(), rig.rpc("bdev_get_qos_groups"), rig.rpc("vhost_get_balancer")
+
+    uuid = "11111111-2222-3333-4444-555555555555"
+    for method, params in [
+        ("bdev_uring_create", {"name": "a", "filename": str(rig.file("a", 9 * MIB)), "uuid": uuid}),
+        ("bdev_split_create", {"base_bdev": "a", "split_count": 2}),
+        ("bdev_null_create", {"name": "n", "num_blocks": 2048, "block_size": 512}),
+        ("bdev_null_resize", {"name": "n", "new_size": 7}),
+        ("bdev_set_qos_group", {"name": "g", "w_ios_per_sec": 9}),
+        ("bdev_set_qos_limit", {"name": "ap1", "rw_ios_per_sec": 77, "group": "g"}),
+        ("vhost_create_blk_controller", {"ctrlr": "c", "dev_name": "ap1", "write_through": True}),
+        (
+            "vhost_controller_set_coalescing",
+            {"ctrlr": "c", "delay_base_us": 5, "iops_threshold": 100},
+        ),
+        ("vhost_set_balancer", {"period_ms": 0}),
+        ("bdev_null_delete", {"name": "n"}),
+    ]:
+        rig.rpc(method, **params)
+        before = everything()
+        crash(rig)
+        assert (everything(), missing(rig)) == (before, [])
+    assert rig.connect("c").run(8, read=20).data.rstrip(b"\0") == b"ap1"
+
+
+def test_a_split_keeps_its_places_when_the_file_grew_meanwhile(rig):
+    rig.bdev("base", "aio", 3 * MIB)
+    rig.rpc("bdev_split_create", base_bdev="base", split_count=2)
+    before = rig.describe("basep1")
+    rig.file("base", 8 * MIB)
+    crash(rig)
+    assert rig.describe("basep1") == before
+
+
+def test_a_missing_file_costs_its_disk_alone_until_it_is_back(rig):
+    rig.serve("whole", "uring")
+    rig.bdev("gone", "uring")
+    rig.rpc("bdev_split_create", base_bdev="gone", split_count=2)
+    rig.rpc("bdev_set_qos_limit", name="gonep1", rw_ios_per_sec=5000)
+    rig.export("vm0", "gonep1")
+    before = rig.describe("gonep1")
+    away = rig.file("gone").rename(rig.file("away"))
+
+    for _ in range(2):
+        crash(rig)
+        assert missing(rig) == [
+            "bdev_uring_create",
+            "bdev_set_qos_limit",
+            "vhost_create_blk_controller",
+        ]
+        assert "gone.img" in rig.rpc("state_get_missing")[0]["error"]
+        assert "'gone' is missing" in rig.daemon.log()
+        rig.connect("whole").verify()
+        rig.rpc("bdev_malloc_create", num_blocks=8, block_size=512)
+    for name in ("gone", "gonep1"):
+        with refused(-16, "state_forget"):
+            rig.bdev(name)
+    with refused(-16, "state_forget"):
+        rig.export("vm0", "Malloc0")
+
+    away.rename(rig.file("gone"))
+    wait_until(lambda: not missing(rig), "the disk to come back")
+    assert rig.describe("gonep1") == before
+    rig.connect().verify()
+
+
+def test_what_is_forgotten_takes_its_dependants_along(rig):
+    rig.bdev("gone", "aio")
+    rig.rpc("bdev_split_create", base_bdev="gone", split_count=1)
+    rig.export("vm0", "gonep0")
+    rig.rpc("vhost_controller_set_coalescing", ctrlr="vm0", delay_base_us=5, iops_threshold=100)
+    rig.file("gone").unlink()
+    crash(rig)
+    with refused(-19, "other"):
+        rig.daemon.client.state_forget("other")
+    rig.daemon.client.state_forget("gone")
+    crash(rig)
+    assert rig.daemon.client.state_get_missing() == []
+    rig.bdev("gone")
+    assert (rig.bdev_names(), rig.rpc("vhost_get_controllers")) == (["gone"], [])
+
+
+def test_a_drive_is_known_by_its_identity_not_its_name(rig):
+    ours, other = rig.file("ours", MIB), rig.file("other", MIB)
+    with loop_device(ours) as first_name:
+        rig.export("vm0", rig.bdev("disk", "uring", filename=first_name))
+        rig.connect().write(0, b"o" * 512)
+        assert "identity" not in json.dumps(rig.rpc("framework_get_config", name="bdev"))
+        rig.daemon.stop()
+
+    with loop_device(other) as reused_name:
+        rig.daemon.start()
+        assert "another drive" in rig.rpc("state_get_missing")[0]["error"]
+        with loop_device(ours) as new_name:
+            assert new_name != reused_name
+            wait_until(lambda: not missing(rig), "the drive to be found")
+            assert rig.connect().read(0, 512) == b"o" * 512
+            rig.daemon.stop()
+
+
+def test_the_configuration_file_seeds_a_state_which_then_takes_its_place(
+    start_rig, folder, tmp_path
+):
+    call = {
+        "method": "bdev_null_create",
+        "params": {"name": "n", "num_blocks": 8, "block_size": 512},
+    }
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": [call, call]}]}))
+    rig = start_rig("--state-dir", folder, "-c", config, start=False)
+    assert "File exists" in rig.daemon.refusal()
+    assert not (folder / "state").exists()
+
+    config.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": [call]}]}))
+    rig.daemon.start()
+    crash(rig, "--state-dir", folder)
+    assert rig.bdev_names() == ["n"]
+    rig.rpc("bdev_null_delete", name="n")
+    crash(rig, "--state-dir", folder, "-c", config)
+    assert rig.bdev_names() == []
+    assert "is not applied" in rig.daemon.log()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text.replace(b"8192", b"8193"), "checksum"),
+        (lambda text: text[:-20], "checksum"),
+        (lambda text: b"", "first line"),
+        (lambda text: bytes(len(text)), "first line"),
+        (lambda text: text.replace(b"ringway-state 1", b"ringway-state 2"), "version 2"),
+    ],
+    ids=["digit", "cut", "empty", "zeros", "newer"],
+)
+def test_a_damaged_or_newer_state_is_refused_and_left(rig, folder, damage, cause):
+    rig.serve()
+    rig.daemon.stop()
+    text = damage((folder / "state").read_bytes())
+    (folder / "state").write_bytes(text)
+    assert cause in rig.daemon.refusal()
+    assert (folder / "state").read_bytes() == text
+
+
+def test_a_change_that_cannot_be_saved_says_so_and_spares_the_old_state(start_rig, tmp_path):
+    with mounted("tmpfs", tmp_path / "small", "-t", "tmpfs", "-o", "size=64k") as small:
+        rig = start_rig("--state-dir", small / "state")
+        rig.bdev("saved")
+        (small / "filler").write_bytes(bytes(shutil.disk_usage(small).free))
+        with refused(-28, "only until the daemon stops"):
+            rig.bdev("unsaved")
+        crash(rig)
+        assert rig.bdev_names() == ["saved"]
+        rig.daemon.stop()
+
+
+def test_a_second_daemon_on_the_same_state_is_refused(rig, start_daemon, folder):
+    assert "another daemon" in start_daemon("--state-dir", folder, start=False).refusal()
+
+
+def test_a_relative_path_is_saved_whole(rig, folder):
+    image = rig.file("disk", MIB)
+    rig.bdev("disk", "aio", filename=os.path.relpath(image, rig.daemon.dir))
+    (call,) = json.loads((folder / "state").read_text().partition("\n")[2])["subsystems"][0][
+        "config"
+    ]
+    assert call["params"]["filename"].startswith("/")
+    assert image.samefile(call["params"]["filename"])
+
+
+def test_a_state_of_version_1_is_restored(start_rig, folder):
+    folder.mkdir()
+    shutil.copy(FIXTURES / "state-1", folder / "state")
+    rig = start_rig("--state-dir", folder)
+    assert rig.bdev_names() == ["ram", "ramp0", "ramp1"]
+    part = rig.describe("ramp1")
+    assert part["uuid"] == "9aab5719-c65d-5f92-9a81-5a002f6f6285"
+    assert (part["qos_group"], part["assigned_rate_limits"]["rw_ios_per_sec"]) == ("tenant", 25000)
+    assert rig.controller()["backend_specific"]["block"]["bdev"] == "ramp1"
+    rig.connect(packed=True).verify()
