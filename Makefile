@@ -135,10 +135,12 @@ slow-build:
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' \
 		build/asan/ringwayd-test
 
-soak: ## Crash a simulated volume store at a million points
-	@scripts/install-packages build test
+soak: ## Crash a simulated store at a million points, and kill the daemon 1,000 times
+	@scripts/install-packages build guest test
 	@$(MAKE) --no-print-directory -j$(JOBS) $(BUILD)/lvol-simulator
 	$(BUILD)/lvol-simulator 1000000
+	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
+	RINGWAY_SOAK=1 $(VENV)/bin/pytest -s tests/survival/test_restarts.py tests/guest/test_hot_plug.py
 
 lint: ## Check format, static analysis, types and the direction of includes
 	@scripts/install-packages build test lint

@@ -16,8 +16,8 @@
 #include "target/flags.h"
 #include "target/rpc/server.h"
 #include "target/startup.h"
-#include "target/state_dir.h"
 #include "target/state/state.h"
+#include "target/state_dir.h"
 #include "target/supervisor.h"
 #include "vhost/balancer.h"
 
@@ -76,10 +76,8 @@ static int configure(const struct flags *flags, struct error *error)
 {
     int rc = state_restore(flags->state_dir, error);
 
-    if (rc > 0 && flags->config_path) {
+    if (rc > 0 && flags->config_path)
         log_info("'%s' is not applied: the saved state takes its place", flags->config_path);
-        startup_set_config(NULL);
-    }
     if (rc < 0 || flags->wait_for_rpc)
         return MIN(rc, 0);
     return startup_finish(error) ?: state_commit(error);

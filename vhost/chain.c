@@ -205,8 +205,17 @@ void chain_log(const struct vhost_request *request)
     struct walk walk = {queue->memory, scratch[reactor_self->index]};
 
     walk_chain(&walk, request, queue->ring.packed, false);
-    for (unsigned i = walk.out_count; i < walk.count; i++)
-        dirty_log_mark(queue->setup.log, queue->memory, walk.iov[i].iov_base, walk.iov[i].iov_len);
+    /* Of a request past the limit, only the start and the last byte can have been written. */
+    uint64_t left = REQUEST_DATA_BYTES_MAX + KIB;
+    for (unsigned i = walk.out_count; i < walk.count; i++) {
+        const char *start = walk.iov[i].iov_base;
+        uint64_t length = walk.iov[i].iov_len, bytes = MIN(length, left);
+
+        left -= bytes;
+        dirty_log_mark(queue->setup.log, queue->memory, start, bytes);
+        if (start && bytes < length && i + 1 == walk.count)
+            dirty_log_mark(queue->setup.log, queue->memory, start + length - 1, 1);
+    }
 }
 
 enum chain_result chain_resolve(struct vhost_request *request)

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/crc32c.h"
@@ -26,10 +27,27 @@ static int lock_range(int fd, short type, uint64_t start, uint64_t length)
     return fcntl(fd, F_OFD_SETLK, &(struct flock){type, SEEK_SET, start, length});
 }
 
-/* The two kinds of lock do not see each other. QEMU uses ranges, and most tools flock(). */
+/* There, flock() would run into another sharer's byte, and the ranges keep its users out anyway. */
+static bool flock_is_a_range(int fd)
+{
+    static const uint32_t kinds[] = {0x6969 /* NFS */, 0xff534d42 /* CIFS */,
+                                     0xfe534d42 /* SMB 2 */};
+    struct statfs file_system;
+    bool found = false;
+
+    if (fstatfs(fd, &file_system) == 0)
+        for (size_t i = 0; i < ARRAY_SIZE(kinds); i++)
+            found |= (uint32_t)file_system.f_type == kinds[i];
+    return found;
+}
+
+/* Elsewhere the two kinds of lock do not see each other. QEMU uses ranges, and most tools flock().
+ */
 int backing_lock(int fd, enum backing_access access)
 {
-    int rc = flock(fd, (access == BACKING_EXCLUSIVE ? LOCK_EX : LOCK_SH) | LOCK_NB);
+    int rc = access == BACKING_SHARED && flock_is_a_range(fd)
+                 ? 0
+                 : flock(fd, (access == BACKING_EXCLUSIVE ? LOCK_EX : LOCK_SH) | LOCK_NB);
 
     if (rc == 0 && access == BACKING_SHARED)
         rc = lock_range(fd, F_RDLCK, 0, OWNER_BYTES_START)

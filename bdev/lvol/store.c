@@ -59,7 +59,11 @@ int lvol_store_new(struct bdev *base, struct lvol_store **created, struct error 
     store->user = (struct bdev_user){.name = store->user_name, .removed = on_base_removed};
     pthread_mutex_init(&store->mutex, NULL);
     pthread_cond_init(&store->turn_changed, NULL);
-    if (!(store->buffer = dma_alloc(LVOL_BUFFER_BYTES)))
+    if (base->shared)
+        rc =
+            fail(error, -EINVAL,
+                 "bdev '%s' is shared with another daemon, and so cannot hold a store", base->name);
+    else if (!(store->buffer = dma_alloc(LVOL_BUFFER_BYTES)))
         rc = fail(error, -ENOMEM, "no memory is left for a store on bdev '%s'", base->name);
     else if ((rc = bdev_inherit(&trial, base, error)) == 0)
         rc = bdev_open(base, &store->user, error);

@@ -116,6 +116,7 @@ class MissingCall(TypedDict):
     subsystem: str
     method: str
     params: dict[str, Any]
+    code: int
     error: str
 
 

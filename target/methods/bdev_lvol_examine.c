@@ -71,8 +71,8 @@ void examine_new_bdev(struct bdev *bdev)
     struct bdev_stats discarded;
     struct error error;
 
-    if (!auto_examine || bdev->on_volume || starts_empty(bdev) || is_spoken_for(bdev) ||
-        bdev->height + 1 == BDEV_HEIGHTS)
+    if (!auto_examine || bdev->shared || bdev->on_volume || starts_empty(bdev) ||
+        is_spoken_for(bdev) || bdev->height + 1 == BDEV_HEIGHTS)
         return;
 
     int rc = open_store(bdev, LVOL_OPEN_PROBE, &error);

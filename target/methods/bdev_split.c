@@ -70,8 +70,10 @@ void apply_pending_split(struct bdev *bdev)
 
     if (!params)
         return;
-    json_object_del(pending, bdev->name);
-    if (!parse(params, &request, &error) || !(names = create(bdev, &request, &error)))
+    /* One that fails stays, so that its layout is still saved. */
+    if (parse(params, &request, &error) && (names = create(bdev, &request, &error)))
+        json_object_del(pending, bdev->name);
+    else
         log_error("cannot split bdev '%s': %s", bdev->name, error.text);
     json_decref(names);
     json_decref(params);
@@ -104,7 +106,13 @@ RPC_METHOD(bdev_split_create)
         return NULL;
 
     struct bdev *base = bdev_find(request.base, error);
-    return base ? create(base, &request, error) : put_off(params, request.base, error);
+    if (!base)
+        return put_off(params, request.base, error);
+
+    json_t *names = create(base, &request, error);
+    if (names)
+        json_object_del(pending, base->name);
+    return names;
 }
 
 RPC_METHOD(bdev_split_delete)

@@ -1,5 +1,6 @@
 /* Methods for SCSI controllers. */
 #include "target/methods/kinds.h"
+#include "target/state/missing.h"
 #include "vhost/scsi_controller.h"
 
 static struct vhost_scsi *find_scsi(const char *name, struct error *error)
@@ -40,7 +41,7 @@ RPC_METHOD(vhost_start_scsi_controller)
 static int first_free_target(const struct scsi_port *port, struct error *error)
 {
     for (int i = 0; i < SCSI_TARGETS; i++)
-        if (!scsi_find_target(port, i))
+        if (!scsi_find_target(port, i) && !missing_has_target(port->name, i))
             return i;
     return fail(error, -ENOSPC, "controller '%s' has its limit of %d targets", port->name,
                 SCSI_TARGETS);

@@ -3,9 +3,10 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "target/methods/examine.h"
 #include "target/methods/kinds.h"
 
-/* Each has subsystem, method, params and error. */
+/* Each has subsystem, method, params, error and code. */
 static json_t *missing;
 
 static const char *const name_keys[] = {"name", "ctrlr", "dev_name", "bdev_name", "base_bdev"};
@@ -23,11 +24,69 @@ static const char *subject_of(json_t *entry)
     return "";
 }
 
+static bool is_call(json_t *entry, const char *method)
+{
+    return strcmp(text_of(entry, "method"), method) == 0;
+}
+
+static json_t *param_of(json_t *entry, const char *name)
+{
+    return json_object_get(json_object_get(entry, "params"), name);
+}
+
+static bool is_lun_of(json_t *entry, const char *controller)
+{
+    const char *name = json_string_value(param_of(entry, "ctrlr"));
+
+    return is_call(entry, "vhost_scsi_controller_add_target") && name && controller &&
+           strcmp(name, controller) == 0;
+}
+
+/*
+ * A busy backing is most likely held by the last daemon's I/O. Without a socket its guest waits for
+ * it, where a SCSI controller that lacks the LUN would fail the guest's requests.
+ */
+static int check_may_start(json_t *start, struct error *error)
+{
+    bool lacks_lun = false, backing_busy = false;
+    json_t *entry;
+    size_t index;
+
+    if (!is_call(start, "vhost_start_scsi_controller"))
+        return 0;
+    json_array_foreach (missing, index, entry) {
+        lacks_lun |= is_lun_of(entry, json_string_value(param_of(start, "ctrlr")));
+        backing_busy |= param_of(entry, "filename") &&
+                        json_integer_value(json_object_get(entry, "code")) == -EBUSY;
+    }
+    return lacks_lun && backing_busy
+               ? fail(error, -EBUSY, "a LUN may be waiting for a backing that is still held")
+               : 0;
+}
+
+void missing_foresee(json_t *call)
+{
+    examine_foresee(text_of(call, "method"), json_object_get(call, "params"));
+}
+
+void missing_foresee_rest(void)
+{
+    json_t *entry;
+    size_t index;
+
+    examine_forget();
+    json_array_foreach (missing, index, entry)
+        missing_foresee(entry);
+}
+
 static bool attempt(json_t *entry)
 {
     struct error error;
     char text[sizeof(error.text) + 64];
-    json_t *result = rpc_call(text_of(entry, "method"), json_object_get(entry, "params"), &error);
+    json_t *result =
+        check_may_start(entry, &error) < 0
+            ? NULL
+            : rpc_call(text_of(entry, "method"), json_object_get(entry, "params"), &error);
 
     if (result) {
         json_decref(result);
@@ -39,6 +98,7 @@ static bool attempt(json_t *entry)
         log_error("'%s' is missing, and will be tried again: %s: %s", subject_of(entry),
                   text_of(entry, "method"), text);
     json_object_set_new(entry, "error", cause);
+    json_object_set_new(entry, "code", json_integer(rpc_error_code(&error)));
     return false;
 }
 
@@ -87,13 +147,33 @@ void missing_clear(void)
 
 void missing_save(const char *subsystem, json_t *calls)
 {
+    json_t *entry, *call;
+    size_t i, place;
+
+    json_array_foreach (missing, i, entry) {
+        if (strcmp(text_of(entry, "subsystem"), subsystem) != 0)
+            continue;
+        /* At the end, but a LUN goes before the call that opens its controller's socket. */
+        json_array_foreach (calls, place, call)
+            if (is_call(call, "vhost_start_scsi_controller") &&
+                is_lun_of(entry, json_string_value(param_of(call, "ctrlr"))))
+                break;
+        json_array_insert_new(calls, place,
+                              json_pack("{ss sO}", "method", text_of(entry, "method"), "params",
+                                        json_object_get(entry, "params")));
+    }
+}
+
+bool missing_has_target(const char *controller, int target)
+{
     json_t *entry;
     size_t index;
 
     json_array_foreach (missing, index, entry)
-        if (strcmp(text_of(entry, "subsystem"), subsystem) == 0)
-            save_call(calls, text_of(entry, "method"),
-                      json_incref(json_object_get(entry, "params")));
+        if (is_lun_of(entry, controller) &&
+            json_integer_value(param_of(entry, "scsi_target_num")) == target)
+            return true;
+    return false;
 }
 
 /* `name` itself, or a namespace or a part of it: "Nvme0n1p2" is of "Nvme0". */
@@ -123,22 +203,34 @@ static bool mentions(json_t *entry, const char *name, bool is_controller)
     return false;
 }
 
-int missing_guard(const char *method, json_t *params, struct error *error)
+static bool clashes(json_t *entry, const char *method, json_t *params)
 {
     bool is_controller = strncmp(method, "vhost_", strlen("vhost_")) == 0;
-    const char *name = text_of(params, is_controller ? "ctrlr" : "name");
+
+    if (strcmp(method, "bdev_delete_qos_group") == 0)
+        return json_equal(param_of(entry, "group"), json_object_get(params, "name"));
+    if (strcmp(method, "vhost_scsi_controller_add_target") == 0)
+        return is_lun_of(entry, text_of(params, "ctrlr")) &&
+               json_equal(param_of(entry, "scsi_target_num"),
+                          json_object_get(params, "scsi_target_num")) &&
+               json_integer_value(param_of(entry, "lun")) ==
+                   json_integer_value(json_object_get(params, "lun"));
+    return (strstr(method, "_create") || strstr(method, "_attach") ||
+            strcmp(method, "vhost_delete_controller") == 0) &&
+           mentions(entry, text_of(params, is_controller ? "ctrlr" : "name"), is_controller);
+}
+
+int missing_guard(const char *method, json_t *params, struct error *error)
+{
     json_t *entry;
     size_t index;
 
-    if (!strstr(method, "_create") && !strstr(method, "_attach") &&
-        strcmp(method, "vhost_delete_controller") != 0)
-        return 0;
     json_array_foreach (missing, index, entry)
-        if (mentions(entry, name, is_controller))
+        if (clashes(entry, method, params))
             return fail(error, -EBUSY,
-                        "the saved state has a call about '%s' that is waiting for a missing "
+                        "the saved call %s for '%s' needs that name, and is waiting for a missing "
                         "device; see state_get_missing, and give it up with state_forget",
-                        name);
+                        text_of(entry, "method"), subject_of(entry));
     return 0;
 }
 

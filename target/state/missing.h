@@ -6,6 +6,10 @@
 
 #include "target/rpc/method.h"
 
+/* No bdev that a call to come exports is probed for a store. The second leaves only the missing. */
+void missing_foresee(json_t *call);
+void missing_foresee_rest(void);
+
 /* Makes a saved call, and keeps it if it fails. */
 void missing_try(const char *subsystem, json_t *call);
 /* Returns whether any has worked. */
@@ -13,10 +17,12 @@ bool missing_retry(void);
 bool missing_is_empty(void);
 void missing_clear(void);
 
-/* Appends a subsystem's missing calls. */
+/* Adds a subsystem's missing calls. */
 void missing_save(const char *subsystem, json_t *calls);
 /*
  * Refuses a call that would reuse or free a name that a missing call has. Otherwise a retry could
  * one day join one tenant's controller to another's disk.
  */
 int missing_guard(const char *method, json_t *params, struct error *error);
+/* A guest still knows a missing disk by its address. */
+bool missing_has_target(const char *controller, int target);

@@ -95,6 +95,7 @@ static void *retrier_main(void *unused)
         uint64_t patience_ns = backing_patience_ns;
         backing_patience_ns = 0;
         bool changed = missing_retry();
+        missing_foresee_rest();
         backing_patience_ns = patience_ns;
         if (changed && state_commit(&error) < 0)
             log_error("%s", error.text);
@@ -111,6 +112,9 @@ static void replay(json_t *subsystems)
     size_t i, j;
 
     json_array_foreach (subsystems, i, subsystem)
+        json_array_foreach (json_object_get(subsystem, "config"), j, call)
+            missing_foresee(call);
+    json_array_foreach (subsystems, i, subsystem)
         json_array_foreach (json_object_get(subsystem, "config"), j, call) {
             uint64_t now = clock_ns();
 
@@ -118,6 +122,7 @@ static void replay(json_t *subsystems)
             missing_try(json_string_value(json_object_get(subsystem, "subsystem")), call);
         }
     backing_patience_ns = patience_ns;
+    missing_foresee_rest();
 }
 
 int state_restore(const char *state_folder, struct error *error)
@@ -133,6 +138,7 @@ int state_restore(const char *state_folder, struct error *error)
         return 0;
     }
     saved = subsystems;
+    startup_set_config(NULL);
     replay(subsystems);
     if (!missing_is_empty()) {
         retrying = pthread_create(&retrier, NULL, retrier_main, NULL) == 0;
@@ -151,6 +157,7 @@ void state_stop(void)
     if (was_retrying)
         pthread_join(retrier, NULL);
     missing_clear();
+    missing_foresee_rest();
     json_decref(saved);
     saved = NULL;
     folder = NULL;

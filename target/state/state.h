@@ -6,7 +6,8 @@
 
 #include "target/rpc/method.h"
 
-/* Restores what was saved in `folder`, which may be NULL. Returns 1 if there was a state. */
+/* Restores what was saved in `folder`, which may be NULL. Returns 1 if there was a state, which
+ * takes the place of the configuration file. */
 int state_restore(const char *folder, struct error *error);
 /* Writes the state, if it has changed. */
 int state_commit(struct error *error);

@@ -90,6 +90,18 @@ def test_a_failed_request_has_its_status_marked(rig):
         assert written_pages(request) <= log.take()
 
 
+def test_an_oversized_request_marks_no_more_than_could_be_written(rig):
+    disk = rig.disk()
+    with closing(Log(disk)) as log:
+        set_logging(disk, True)
+        request = disk.prepare(Op.READ, read=PAGE)
+        request.chain[1].length = 200 * MIB
+        disk.wait(disk.send(request))
+        marked = log.take()
+        assert request.chain[2].address // PAGE in marked
+        assert len(marked) < 65 * MIB // PAGE
+
+
 def test_a_new_log_takes_over_from_its_reply_on(rig):
     disk = rig.disk()
     with closing(Log(disk)) as old:

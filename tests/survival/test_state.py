@@ -1,5 +1,6 @@
 """--state-dir: what a restart brings back, and what it does when it cannot."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from scsi.rig import ScsiRig
 from support.host import loop_device, mounted
 from support.memory import MIB
 from support.rig import refused
@@ -116,6 +118,76 @@ def test_what_is_forgotten_takes_its_dependants_along(rig):
     assert rig.daemon.client.state_get_missing() == []
     rig.bdev("gone")
     assert (rig.bdev_names(), rig.rpc("vhost_get_controllers")) == (["gone"], [])
+
+
+def test_a_missing_lun_keeps_its_address_and_its_group(rig, folder):
+    scsi = ScsiRig(rig)
+    scsi.create()
+    scsi.add(rig.bdev("gone", "uring"))
+    rig.rpc("bdev_set_qos_group", name="tenant", rw_ios_per_sec=5000)
+    rig.rpc("bdev_set_qos_limit", name="gone", group="tenant")
+    away = rig.file("gone").rename(rig.file("away"))
+    crash(rig)
+    with refused(-16, "state_forget"):
+        scsi.add(rig.bdev("new"))
+    with refused(-16, "state_forget"):
+        rig.rpc("bdev_delete_qos_group", name="tenant")
+    assert scsi.add("new", -1) == 1
+    saved = (folder / "state").read_text()
+    assert saved.rindex("add_target") < saved.index("vhost_start_scsi_controller")
+    away.rename(rig.file("gone"))
+    wait_until(lambda: not missing(rig), "the LUN to come back")
+    targets = rig.controller()["backend_specific"]["scsi"]
+    assert [target["luns"][0]["bdev_name"] for target in targets] == ["gone", "new"]
+
+
+def test_a_scsi_guest_waits_for_a_backing_that_is_only_busy(rig):
+    scsi = ScsiRig(rig)
+    scsi.create()
+    scsi.add(rig.bdev("disk", "aio"))
+    rig.daemon.stop()
+    with rig.file("disk").open() as holder:
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        rig.daemon.start()
+        assert not rig.daemon.socket("vm0").exists()
+    wait_until(lambda: not missing(rig), "the backing to be free")
+    assert scsi.connect().attentions()
+
+
+def test_a_split_that_no_longer_fits_is_not_lost(rig):
+    rig.bdev("base", "aio", 4 * MIB)
+    rig.rpc("bdev_split_create", base_bdev="base", split_count=2)
+    before = rig.describe("basep1")
+    away = rig.file("base").rename(rig.file("away"))
+    crash(rig)
+    rig.file("base", MIB)
+    wait_until(lambda: not missing(rig), "the short file to be opened")
+    away.rename(rig.file("base"))
+    crash(rig)
+    assert rig.describe("basep1") == before
+
+
+def test_volumes_come_back_but_no_store_is_opened_on_an_export_or_a_shared_bdev(rig):
+    for name in ("drive", "raw"):
+        rig.bdev(name, "uring", 64 * MIB)
+        rig.rpc("bdev_lvol_create_lvstore", bdev_name=name, lvs_name=f"{name}-pool")
+    rig.rpc("bdev_lvol_create", lvs_name="drive-pool", lvol_name="one", size_in_mib=4)
+    rig.rpc("bdev_set_qos_limit", name="drive-pool/one", rw_ios_per_sec=9000)
+    rig.export("vm0", "drive-pool/one")
+    rig.connect().write(0, b"v" * 512)
+    rig.rpc("bdev_lvol_close_lvstore", lvs_name="raw-pool")
+    rig.export("vm1", "raw")
+    before, logged = rig.state()[0], len(rig.daemon.log())
+    crash(rig)
+    assert sorted(rig.state()[0], key=str) == sorted(before, key=str)
+    assert "raw-pool" not in rig.daemon.log()[logged:]
+    assert rig.connect().read(0, 512) == b"v" * 512
+
+    rig.rpc("bdev_uring_delete", name="raw")
+    rig.bdev("raw", "uring", 64 * MIB, shared=True)
+    assert [store["name"] for store in rig.rpc("bdev_lvol_get_lvstores")] == ["drive-pool"]
+    with refused(-32602, "shared"):
+        rig.rpc("bdev_examine", name="raw")
 
 
 def test_a_drive_is_known_by_its_identity_not_its_name(rig):
