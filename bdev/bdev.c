@@ -13,6 +13,7 @@
 #define BLOCK_SIZE_MAX 65536
 
 struct bdev_list bdevs = TAILQ_HEAD_INITIALIZER(bdevs);
+uint64_t bdev_removals;
 static unsigned bdev_count;
 
 /* Guests know their disks by UUIDs derived from this one. It must never change. */
@@ -168,6 +169,7 @@ void bdev_remove(struct bdev *bdev)
     }
     TAILQ_REMOVE(&bdevs, bdev, link);
     bdev_count--;
+    bdev_removals++;
     bdev_qos_detach(bdev);
     splitter_detach(bdev);
     pages_free(bdev->stats, reactor_count * sizeof(*bdev->stats));

@@ -43,7 +43,8 @@ struct bdev_limits {
     uint32_t boundary_bytes;    /* no request crosses a multiple of this */
     uint64_t max_discard_bytes;
     uint64_t max_zeroes_bytes;
-    uint32_t max_pieces;    /* under way at once on a reactor */
+    uint32_t max_pieces; /* under way at once on a reactor */
+    bool discards_cross_boundary;
     bool zeroes_by_writing; /* turn write-zeroes into writes */
     bool needs_dma;         /* pieces lie in memory that has a DMA address; see splitter_bounce() */
 };
@@ -98,6 +99,8 @@ struct bdev {
 /* In order of creation, so a layer comes after its base. */
 extern TAILQ_HEAD(bdev_list, bdev) bdevs;
 #define bdev_foreach(bdev) TAILQ_FOREACH (bdev, &bdevs, link)
+
+extern uint64_t bdev_removals; /* so far */
 
 /* After reactors_start(). */
 void bdevs_start(void);

@@ -59,4 +59,6 @@ enum uring_cmd_polling bdev_uring_cmd_polling(const struct bdev *bdev);
 /* Takes on the namespace's present size. */
 int bdev_uring_cmd_rescan(struct bdev *bdev, struct error *error);
 const char *bdev_uring_cmd_path(const struct bdev *bdev);
+/* Empty when it has none. */
+const char *bdev_uring_cmd_identity(const struct bdev *bdev);
 bool bdev_uring_cmd_is_polled(const struct bdev *bdev);

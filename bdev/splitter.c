@@ -91,7 +91,7 @@ static uint64_t piece_limit(const struct bdev_limits *limits, enum bdev_op op, u
                      : op == BDEV_WRITE_ZEROES ? limits->max_zeroes_bytes
                                                : limits->max_transfer_bytes;
 
-    if (limits->boundary_bytes)
+    if (limits->boundary_bytes && !(op == BDEV_DISCARD && limits->discards_cross_boundary))
         bytes = MIN(bytes, limits->boundary_bytes - (offset & (limits->boundary_bytes - 1)));
     return bytes;
 }

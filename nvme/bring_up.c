@@ -67,6 +67,7 @@ bool nvme_halt(struct nvme_controller *controller)
         log_limited(LOG_LEVEL_WARNING, "drive %s does not stop: resetting its PCI function",
                     device->address);
         device->ops->reset(device);
+        controller->cache_in_doubt = true;
         rc = disable(controller);
     }
     return rc == 0 || cut_off;
@@ -273,7 +274,9 @@ void nvme_shut_down(struct nvme_controller *controller)
                 (struct nvme_command){cq ? NVME_DELETE_CQ : NVME_DELETE_SQ, .dword10 = id},
                 timeout_ms);
     write_register(controller, NVME_CC, NVME_CC_ENTRY_SIZES | NVME_CC_ENABLE | NVME_CC_SHUTDOWN);
-    int rc = await_status(controller, NVME_CSTS_SHUTDOWN_MASK, NVME_CSTS_SHUTDOWN_DONE, timeout_ms);
+    /* Drives understate how long they need, and the close that follows resets them. */
+    int rc =
+        await_status(controller, NVME_CSTS_SHUTDOWN_MASK, NVME_CSTS_SHUTDOWN_DONE, SHUTDOWN_MS_MAX);
     if (nvme_check(rc, controller->device->address, "the shutdown", &error) < 0)
         log_error("%s; writes that were not flushed may be lost", error.text);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/dma.h"
+#include "base/log.h"
 #include "nvme/admin.h"
 #include "nvme/status.h"
 
@@ -62,6 +63,9 @@ void nvme_controller_close(struct nvme_controller *controller)
     pthread_join(controller->thread, NULL);
     if (controller->state == NVME_LIVE)
         nvme_shut_down(controller);
+    else if (controller->state != NVME_REMOVED && controller->identity.volatile_cache)
+        log_warning("drive %s is closed with no shutdown; writes that were not flushed may be lost",
+                    controller->device->address);
     destroy(controller);
 }
 

@@ -63,8 +63,9 @@ struct nvme_controller {
     char *pages; /* for admin data, shadow doorbells and event indexes */
     uint64_t pages_address;
     struct nvme_reply reply, event;
-    bool admin_lost; /* a command got no answer, and has the data page until a reset */
-    bool scanned;    /* once, so what a scan finds from now on is a change */
+    bool cache_in_doubt; /* it has failed or had its function reset, and may have lost writes */
+    bool admin_lost;     /* a command got no answer, and has the data page until a reset */
+    bool scanned;        /* once, so what a scan finds from now on is a change */
     pthread_t thread;
     struct event closing;
 };

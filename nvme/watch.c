@@ -93,6 +93,7 @@ int nvme_recover(struct nvme_controller *controller, const char *cause, bool sus
                  struct error *error)
 {
     const char *name = controller->device->address;
+    bool had_failed = controller->state == NVME_FAILED;
 
     if (controller->state != NVME_STUCK) {
         log_warning("resetting drive %s: %s", name, cause);
@@ -101,8 +102,20 @@ int nvme_recover(struct nvme_controller *controller, const char *cause, bool sus
     if (!take_commands_back(controller, suspect_all))
         return fail(error, -EIO, "drive %s does not stop", name);
 
-    int rc = nvme_bring_up(controller, error);
+    /* A later flush would vouch for what was lost. The operator's reset accepts that risk. */
+    bool in_doubt =
+        controller->cache_in_doubt && controller->identity.volatile_cache && !had_failed;
+    int rc = in_doubt ? fail(error, -EIO,
+                             "drive %s may have lost the writes in its cache; restart the VMs that "
+                             "use it, so that they check their disks",
+                             name)
+                      : nvme_bring_up(controller, error);
+    if (rc < 0 && had_failed && nvme_halt(controller)) {
+        controller->device->ops->reset(controller->device);
+        rc = nvme_bring_up(controller, error);
+    }
     if (rc == 0) {
+        controller->cache_in_doubt = false;
         nvme_start_queues(controller);
         log_info("drive %s is back", name);
         return 0;
@@ -196,8 +209,9 @@ static const char *inspect(struct nvme_controller *controller, uint32_t elapsed_
 }
 
 /* Faults that any command in flight may have caused. */
-static const char *find_fault(const struct nvme_controller *controller, uint32_t status)
+static const char *find_fault(struct nvme_controller *controller, uint32_t status)
 {
+    controller->cache_in_doubt |= (status & (NVME_CSTS_FATAL | NVME_CSTS_READY)) != NVME_CSTS_READY;
     if (status & NVME_CSTS_FATAL)
         return "it reports a fatal status";
     if (!(status & NVME_CSTS_READY))

@@ -81,6 +81,20 @@ static int add_bdev(struct nvme_drive *drive, const struct nvme_namespace *ns, s
     return rc;
 }
 
+/* Its predecessor may have gone only after the walk had passed it. */
+static int replace_bdev(struct nvme_drive *drive, const struct nvme_namespace *ns,
+                        struct error *error)
+{
+    const struct nvme_namespace *old;
+    struct bdev *bdev;
+
+    nvme_foreach_namespace (old, drive->controller)
+        if (old->geometry.nsid == ns->geometry.nsid && load_acquire(&old->gone) &&
+            (bdev = nvme_drive_bdev(drive, old)))
+            bdev_remove(bdev);
+    return add_bdev(drive, ns, error);
+}
+
 /* Brings the bdevs into line with the namespaces. A namespace's successor is listed after it. */
 static void follow_namespaces(struct nvme_drive *drive)
 {
@@ -98,7 +112,7 @@ static void follow_namespaces(struct nvme_drive *drive)
         else if (bdev)
             rc = bdev_grow(bdev, load_relaxed(&ns->geometry.blocks) * bdev->block_size, &error);
         else if (is_new && !gone && !ns->geometry.refusal[0] &&
-                 (rc = add_bdev(drive, ns, &error)) == 0)
+                 (rc = replace_bdev(drive, ns, &error)) == 0)
             drive->appeared(nvme_drive_bdev(drive, ns));
         if (rc < 0)
             log_error("NVMe controller '%s': %s", drive->name, error.text);

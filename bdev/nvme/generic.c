@@ -86,6 +86,9 @@ static void read_limits(struct generic_device *device, const char *block_name)
     bytes = MIN(bytes, (uint64_t)MAX(pages - 1, 1) * NVME_PAGE);
     device->max_transfer_bytes =
         MAX(MIN(bytes, device->identity.max_transfer_bytes), BIT(device->geometry.block_shift));
+    /* The kernel knows drives that claim Write Zeroes and get it wrong. */
+    if (attribute(block_name, "queue/write_zeroes_max_bytes", 0) == 0)
+        device->identity.max_zeroes_bytes = 0;
     device->has_poll_queues = attribute(block_name, "queue/io_poll", 0) == 1;
     device->numa_node = attribute(block_name, "device/numa_node", -1);
 }
@@ -112,15 +115,51 @@ static int claim(struct generic_device *device, bool read_only, struct error *er
                     device->geometry.blocks ? device->geometry.refusal : "it is not active");
     read_limits(device, block_name);
     snprintf(block_path, sizeof(block_path), "/dev/%s", block_name);
-    return backing_open(&device->block, block_path, read_only, error);
+    return backing_open(&device->block, block_path, NULL,
+                        read_only ? BACKING_READ_ONLY : BACKING_EXCLUSIVE, error);
 }
 
-int generic_open(struct generic_device *device, const char *path, bool read_only,
-                 struct error *error)
+/* Like the block device of a drive, /dev/ng0n1 can have another name after a boot. */
+static int find_generic(const char *identity, char path[DEVICE_PATH_BYTES], struct error *error)
 {
+    static const char block_prefix[] = "/dev/nvme";
+    char block_path[DEVICE_PATH_BYTES];
+    int rc = identity_find(identity, block_path, error);
+
+    if (rc == 0 && strncmp(block_path, block_prefix, strlen(block_prefix)) != 0)
+        rc = fail(error, -ENODEV, "'%s' is not an NVMe namespace", block_path);
+    if (rc == 0)
+        snprintf(path, DEVICE_PATH_BYTES, "/dev/ng%s", block_path + strlen(block_prefix));
+    return rc;
+}
+
+static bool has_identity(const char *path, const char *identity)
+{
+    char block_name[BLOCK_NAME_BYTES], folder[BLOCK_NAME_BYTES + 16], actual[IDENTITY_BYTES];
+    struct error ignored;
+
+    if (find_block_name(path, block_name, &ignored) < 0)
+        return false;
+    snprintf(folder, sizeof(folder), "/sys/block/%s", block_name);
+    return identity_of_folder(folder, actual) && strcmp(actual, identity) == 0;
+}
+
+int generic_open(struct generic_device *device, const char *path, const char *identity,
+                 bool read_only, struct error *error)
+{
+    char found[DEVICE_PATH_BYTES];
+
+    if (identity && !has_identity(path, identity)) {
+        if (find_generic(identity, found, error) < 0)
+            return fail(error, error->code, "'%s' is gone, or is now another drive: %s", path,
+                        error->text);
+        path = found;
+    }
     *device = (struct generic_device){.path = must_strdup(path), .fd = -1, .block.fd = -1};
     int rc = claim(device, read_only, error);
 
+    if (rc == 0 && identity && strcmp(identity, device->block.identity) != 0)
+        rc = fail(error, -ENODEV, "'%s' has changed while it was being opened", path);
     if (rc < 0)
         generic_close(device);
     return rc;

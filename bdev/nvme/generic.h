@@ -16,8 +16,8 @@ struct generic_device {
 };
 
 /* Refuses a namespace that is mounted, held or locked, or whose format cannot be served. */
-int generic_open(struct generic_device *device, const char *path, bool read_only,
-                 struct error *error);
+int generic_open(struct generic_device *device, const char *path, const char *identity,
+                 bool read_only, struct error *error);
 void generic_close(struct generic_device *device);
 int generic_identify(struct generic_device *device, struct nvme_geometry *geometry,
                      struct error *error);

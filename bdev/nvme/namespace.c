@@ -37,6 +37,7 @@ void namespace_bdev_init(struct namespace_bdev *disk, const struct nvme_identity
         .address_alignment = NVME_ALIGNMENT,
         .length_alignment = NVME_ALIGNMENT,
         .boundary_bytes = geometry->boundary_blocks << shift,
+        .discards_cross_boundary = true, /* it is only a hint about speed */
         .max_discard_bytes =
             MIN((uint64_t)identity->max_discard_blocks << shift, DISCARD_BYTES_MAX),
         .max_zeroes_bytes = zeroes_bytes,

@@ -296,7 +296,8 @@ int bdev_uring_cmd_create_with(const struct bdev_file_options *options,
     int rc;
 
     if ((rc = bdev_check_name(options->name, error)) < 0 ||
-        (rc = generic_open(&device, options->path, options->read_only, error)) < 0)
+        (rc = generic_open(&device, options->path, options->identity, options->read_only, error)) <
+            0)
         return rc;
 
     struct passthrough *owner =
@@ -338,6 +339,11 @@ int bdev_uring_cmd_rescan(struct bdev *bdev, struct error *error)
 const char *bdev_uring_cmd_path(const struct bdev *bdev)
 {
     return passthrough_of(bdev)->device.path;
+}
+
+const char *bdev_uring_cmd_identity(const struct bdev *bdev)
+{
+    return passthrough_of(bdev)->device.block.identity;
 }
 
 bool bdev_uring_cmd_is_polled(const struct bdev *bdev)

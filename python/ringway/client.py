@@ -15,7 +15,14 @@ _Self = TypeVar("_Self", bound="Client")
 
 
 class Client(
-    BdevMethods, LvolMethods, NvmeMethods, QosMethods, StateMethods, VhostMethods, ScsiMethods, FrameworkMethods
+    BdevMethods,
+    LvolMethods,
+    NvmeMethods,
+    QosMethods,
+    StateMethods,
+    VhostMethods,
+    ScsiMethods,
+    FrameworkMethods,
 ):
     """A connection to ringwayd. Methods have their RPC names, and `call` reaches any other."""
 

@@ -1,10 +1,12 @@
 """This host's NVMe drives, and moving them between the kernel's driver and vfio-pci."""
 
 import errno
+import fcntl
 import os
 import pwd
 import re
 import resource
+import struct
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -25,6 +27,14 @@ NO_IOMMU = (
     "kernel's command line on an Intel host, and reboot. Without an IOMMU, use "
     "bdev_uring_cmd_create or bdev_uring_create"
 )
+
+
+def _refuse_locked(fd: int) -> None:
+    """QEMU does not claim a raw disk. It only locks some bytes of it."""
+    layout = struct.Struct("hhqqi4x")
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, layout.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+    if layout.unpack(found)[0] != fcntl.F_UNLCK:
+        raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
 
 
 class DriveError(RingwayError):
@@ -108,6 +118,9 @@ class Host:
                 self._claim(path, claims)
             for path in paths:
                 self._move(path, VFIO)
+                # Or vfio-pci may cut its power, and lose its cache, when the daemon has crashed.
+                if (path / "power/control").exists():
+                    _write(path / "power/control", "on")
         drives = [self.drive(path.name) for path in paths]
         for drive in drives if user else ():
             group = self._root / "dev/vfio" / str(drive.iommu_group)
@@ -121,6 +134,8 @@ class Host:
         """Give drives back to the kernel's driver. All are checked first."""
         paths = [self._find(address) for address in addresses]
         for path in paths:
+            if owner := self._foreign_driver(path):
+                raise DriveError(f"cannot unbind {path.name}: {owner}")
             if _link_name(path / "driver") == VFIO and self._group_is_open(path):
                 raise DriveError(
                     f"cannot unbind {path.name}: a process has its IOMMU group open. If that is "
@@ -160,8 +175,18 @@ class Host:
         names = {re.sub(r"c\d+n", "n", entry.name) for entry in path.glob("nvme/nvme*/nvme*n*")}
         return [self._root / "sys/block" / name for name in sorted(names)]
 
+    def _foreign_driver(self, path: Path) -> str | None:
+        driver = _link_name(path / "driver")
+        if driver in (None, "nvme", VFIO, "pci-stub"):
+            return None
+        return f"the driver {driver} has it, perhaps for another program; release it there first"
+
     def _obstacles(self, path: Path, companions: list[str]) -> list[str]:
         found = [use for disk in self._disks(path) for use in self._uses(disk)]
+        if owner := self._foreign_driver(path):
+            found.append(owner)
+        if int(_read(path / "sriov_numvfs") or 0):
+            found.append("it has active virtual functions")
         if not (group := _link_name(path / "iommu_group")):
             return [*found, NO_IOMMU]
         for member in sorted(path.glob("iommu_group/devices/*")):
@@ -190,17 +215,23 @@ class Host:
     def _claim(self, path: Path, claims: ExitStack) -> None:
         """This finds users that no list shows, and keeps new ones away while the drive moves."""
         for disk in self._disks(path):
-            try:
-                fd = os.open(self._root / "dev" / disk.name, os.O_RDONLY | os.O_EXCL)
-            except FileNotFoundError:
+            # A hidden disk, or one that the kernel could not set up, has no device.
+            if not (disk / "dev").exists():
                 continue
-            except OSError as error:
-                cause = {
-                    errno.EBUSY: "is in use by a program, or mounted in a container",
-                    errno.EACCES: "cannot be opened; run this as root",
-                }.get(error.errno or 0, f"cannot be opened: {error.strerror}")
-                raise DriveError(f"cannot bind {path.name}: /dev/{disk.name} {cause}") from error
-            claims.callback(os.close, fd)
+            for part in (disk, *sorted(disk.glob(f"{disk.name}p*"))):
+                try:
+                    flags = os.O_RDONLY | (os.O_EXCL if part == disk else 0)
+                    fd = os.open(self._root / "dev" / part.name, flags)
+                    claims.callback(os.close, fd)
+                    _refuse_locked(fd)
+                except OSError as error:
+                    cause = {
+                        errno.EBUSY: "is in use by a program, or mounted in a container",
+                        errno.EACCES: "cannot be opened; run this as root",
+                    }.get(error.errno or 0, f"cannot be opened: {error.strerror}")
+                    raise DriveError(
+                        f"cannot bind {path.name}: /dev/{part.name} {cause}"
+                    ) from error
 
     def _group_is_open(self, path: Path) -> bool:
         group = self._root / "dev/vfio" / str(_link_name(path / "iommu_group"))

@@ -25,24 +25,30 @@ static bool is_pcie(const char *type, struct error *error)
 
 RPC_METHOD(bdev_nvme_attach_controller)
 {
-    const char *name, *type, *address;
+    const char *name, *type, *address, *serial = NULL;
     const struct nvme_namespace *ns;
     struct nvme_drive *drive;
     struct bdev *bdev;
 
     /* What is ignored concerns fabrics, second paths or pools, and SPDK saves it for PCIe too. */
     if (!rpc_parse(params, error, REQUIRED("name", &name), REQUIRED("trtype", &type),
-                   REQUIRED("traddr", &address), ONLY_OFF("prchk_reftag"), ONLY_OFF("prchk_guard"),
-                   ONLY_OFF("hdgst"), ONLY_OFF("ddgst"), ONLY_OFF("allow_unrecognized_csi"),
-                   ONLY_OFF("psk"), ONLY_OFF("dhchap_key"), ONLY_OFF("dhchap_ctrlr_key"),
-                   IGNORED("adrfam"), IGNORED("trsvcid"), IGNORED("subnqn"), IGNORED("priority"),
-                   IGNORED("hostnqn"), IGNORED("hostaddr"), IGNORED("hostsvcid"),
-                   IGNORED("multipath"), IGNORED("multipath_opts"), IGNORED("num_io_queues"),
-                   IGNORED("max_bdevs"), IGNORED("fabrics_connect_timeout_us"),
-                   IGNORED("ctrlr_loss_timeout_sec"), IGNORED("reconnect_delay_sec"),
-                   IGNORED("fast_io_fail_timeout_sec")) ||
+                   REQUIRED("traddr", &address), OPTIONAL("serial_number", &serial),
+                   ONLY_OFF("prchk_reftag"), ONLY_OFF("prchk_guard"), ONLY_OFF("hdgst"),
+                   ONLY_OFF("ddgst"), ONLY_OFF("allow_unrecognized_csi"), ONLY_OFF("psk"),
+                   ONLY_OFF("dhchap_key"), ONLY_OFF("dhchap_ctrlr_key"), IGNORED("adrfam"),
+                   IGNORED("trsvcid"), IGNORED("subnqn"), IGNORED("priority"), IGNORED("hostnqn"),
+                   IGNORED("hostaddr"), IGNORED("hostsvcid"), IGNORED("multipath"),
+                   IGNORED("multipath_opts"), IGNORED("num_io_queues"), IGNORED("max_bdevs"),
+                   IGNORED("fabrics_connect_timeout_us"), IGNORED("ctrlr_loss_timeout_sec"),
+                   IGNORED("reconnect_delay_sec"), IGNORED("fast_io_fail_timeout_sec")) ||
         !is_pcie(type, error) || nvme_drive_attach(name, address, announce, &drive, error) < 0)
         return NULL;
+    if (serial && strcmp(serial, drive->controller->identity.serial) != 0) {
+        error_format(error, -ENODEV, "%s is another drive: its serial number is '%s', not '%.40s'",
+                     address, drive->controller->identity.serial, serial);
+        nvme_drive_detach(drive);
+        return NULL;
+    }
 
     json_t *names = json_array();
     nvme_foreach_namespace (ns, drive->controller)
@@ -266,6 +272,9 @@ void save_nvme_drives(json_t *calls)
         json_t *params = json_pack("{ss}", "name", drive->name);
 
         json_object_update_new(params, describe_address(drive->controller));
+        if (saving_state)
+            json_object_set_new(params, "serial_number",
+                                json_string(drive->controller->identity.serial));
         save_call(calls, "bdev_nvme_attach_controller", params);
     }
 }

@@ -12,7 +12,8 @@ RPC_METHOD(bdev_uring_cmd_create)
 
     if (!rpc_parse(params, error, REQUIRED("name", &options.name),
                    REQUIRED("filename", &options.path), OPTIONAL("readonly", &options.read_only),
-                   OPTIONAL("uuid", &uuid_text), OPTIONAL("poll", &poll)) ||
+                   OPTIONAL("uuid", &uuid_text), OPTIONAL("poll", &poll),
+                   OPTIONAL("identity", &options.identity)) ||
         !parse_uuid(uuid_text, uuid, error))
         return NULL;
 
@@ -55,6 +56,8 @@ static void save(const struct bdev *bdev, json_t *calls)
 
     if (polling != URING_CMD_POLL_IF_SAFE)
         json_object_set_new(params, "poll", json_boolean(polling == URING_CMD_POLL));
+    if (saving_state && *bdev_uring_cmd_identity(bdev))
+        json_object_set_new(params, "identity", json_string(bdev_uring_cmd_identity(bdev)));
     save_call(calls, "bdev_uring_cmd_create", params);
 }
 

@@ -102,16 +102,29 @@ static bool attempt(json_t *entry)
     return false;
 }
 
+static json_t *entry_for(const char *subsystem, json_t *call)
+{
+    missing = missing ?: json_array();
+    return json_pack("{ss sO sO}", "subsystem", subsystem, "method",
+                     json_object_get(call, "method"), "params", json_object_get(call, "params"));
+}
+
 void missing_try(const char *subsystem, json_t *call)
 {
-    json_t *entry =
-        json_pack("{ss sO sO}", "subsystem", subsystem, "method", json_object_get(call, "method"),
-                  "params", json_object_get(call, "params"));
+    json_t *entry = entry_for(subsystem, call);
 
-    missing = missing ?: json_array();
     if (!attempt(entry))
         json_array_append(missing, entry);
     json_decref(entry);
+}
+
+void missing_keep(const char *subsystem, json_t *call)
+{
+    json_t *entry = entry_for(subsystem, call);
+
+    json_object_update_new(entry, json_pack("{si ss}", "code", -ENODEV, "error",
+                                            "No such device: its drive has been removed"));
+    json_array_append_new(missing, entry);
 }
 
 bool missing_retry(void)

@@ -12,6 +12,8 @@ void missing_foresee_rest(void);
 
 /* Makes a saved call, and keeps it if it fails. */
 void missing_try(const char *subsystem, json_t *call);
+/* Keeps a call whose object has vanished. */
+void missing_keep(const char *subsystem, json_t *call);
 /* Returns whether any has worked. */
 bool missing_retry(void);
 bool missing_is_empty(void);

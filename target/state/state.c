@@ -20,6 +20,8 @@ bool saving_state;
 
 static const char *folder;
 static json_t *saved; /* what the file holds */
+static json_t *known; /* what the daemon had after the last call */
+static uint64_t removals_known;
 static pthread_t retrier;
 static bool retrying;
 
@@ -51,6 +53,42 @@ static json_t *gather(void)
     return subsystems;
 }
 
+static void remember(json_t *subsystems)
+{
+    json_decref(known);
+    known = subsystems;
+    removals_known = bdev_removals;
+}
+
+static bool has_call(json_t *calls, json_t *wanted)
+{
+    json_t *call;
+    size_t index;
+
+    json_array_foreach (calls, index, call)
+        if (json_equal(call, wanted))
+            return true;
+    return false;
+}
+
+/* A drive that is pulled takes its bdevs along between calls. Nobody asked for that to be saved. */
+static void keep_what_has_vanished(void)
+{
+    json_t *subsystem, *call;
+    size_t i, j;
+
+    if (!known || removals_known == bdev_removals)
+        return;
+
+    json_t *now = gather();
+    json_array_foreach (known, i, subsystem)
+        json_array_foreach (json_object_get(subsystem, "config"), j, call)
+            if (!has_call(json_object_get(json_array_get(now, i), "config"), call))
+                missing_keep(json_string_value(json_object_get(subsystem, "subsystem")), call);
+    json_decref(now);
+    remember(gather());
+}
+
 int state_commit(struct error *error)
 {
     /* Otherwise the next start would find a state, and never apply the file. */
@@ -61,12 +99,14 @@ int state_commit(struct error *error)
     int rc = json_equal(subsystems, saved) ? 0 : state_file_write(folder, subsystems, error);
     json_decref(saved);
     saved = rc == 0 ? json_incref(subsystems) : NULL;
-    json_decref(subsystems);
+    remember(subsystems);
     return rc;
 }
 
 json_t *state_call(const char *method, json_t *params, struct error *error)
 {
+    keep_what_has_vanished();
+
     json_t *result =
         missing_guard(method, params, error) < 0 ? NULL : rpc_call(method, params, error);
 
@@ -92,6 +132,8 @@ static void *retrier_main(void *unused)
             control_wait_until(due);
             continue;
         }
+        keep_what_has_vanished();
+
         uint64_t patience_ns = backing_patience_ns;
         backing_patience_ns = 0;
         bool changed = missing_retry();
@@ -140,6 +182,7 @@ int state_restore(const char *state_folder, struct error *error)
     saved = subsystems;
     startup_set_config(NULL);
     replay(subsystems);
+    remember(gather());
     if (!missing_is_empty()) {
         retrying = pthread_create(&retrier, NULL, retrier_main, NULL) == 0;
         if (!retrying)
@@ -158,6 +201,7 @@ void state_stop(void)
         pthread_join(retrier, NULL);
     missing_clear();
     missing_foresee_rest();
+    remember(NULL);
     json_decref(saved);
     saved = NULL;
     folder = NULL;

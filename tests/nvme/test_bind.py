@@ -1,5 +1,6 @@
 """The guards of `ringway nvme`, on a mock of sysfs. tests/nvme/test_guest.py really binds."""
 
+import fcntl
 import json
 import resource
 
@@ -19,6 +20,8 @@ class Tree:
         self.put(f"sys/bus/pci/devices/{DRIVE}/nvme/nvme3/nvme2c3n1/hidden", "1")
         self.put("sys/block/nvme2n1/dev", "259:0\n")
         self.put("sys/block/nvme2n1/nvme2n1p1/dev", "259:1\n")
+        self.put("dev/nvme2n1", "")
+        self.put("dev/nvme2n1p1", "")
         self.put("sys/bus/pci/drivers/vfio-pci/unbind", "")
 
     def put(self, path, text):
@@ -70,12 +73,37 @@ def test_list(tree):
         ("proc/self/mountinfo", "9 1 0:33 / /a rw - btrfs /dev/nvme2n1 rw", "1 is mounted on /a"),
         ("proc/swaps", "Filename Type\n/dev/nvme2n1p1 partition 8 0 -2", "p1 is swap"),
         ("sys/block/nvme2n1/nvme2n1p1/holders/dm-0", "", "p1 is held by dm-0"),
+        (f"sys/bus/pci/devices/{DRIVE}/sriov_numvfs", "2", "virtual functions"),
     ],
 )
 def test_drive_in_use(tree, path, text, words):
     tree.put(path, text)
     assert words in tree.refuses(DRIVE)
     assert words in tree.run("list")
+
+
+def test_partition_that_qemu_has_locked(tree):
+    with (tree.root / "dev/nvme2n1p1").open() as partition:
+        fcntl.lockf(partition, fcntl.LOCK_SH, 1, 100)
+        assert "nvme2n1p1 is in use" in tree.refuses(DRIVE)
+
+
+def test_drive_whose_users_cannot_be_seen(tree):
+    (tree.root / "dev/nvme2n1").unlink()
+    assert "cannot be opened" in tree.refuses(DRIVE)
+
+
+def test_drive_of_another_user_space_driver(tree):
+    tree.add(DRIVE, "0x010802", "uio_pci_generic")
+    assert "uio_pci_generic" in tree.refuses(DRIVE)
+    assert "uio_pci_generic" in tree.run("unbind", DRIVE, status=1)
+
+
+def test_bound_drive_is_kept_powered(tree):
+    tree.add(DRIVE, "0x010802", "vfio-pci")
+    tree.put(f"sys/bus/pci/devices/{DRIVE}/power/control", "auto")
+    tree.run("bind", DRIVE)
+    assert (tree.root / "sys/bus/pci/devices" / DRIVE / "power/control").read_text() == "on"
 
 
 def test_missing_iommu(tree):

@@ -51,7 +51,7 @@ def test_error_status(bay, status, failures, result, commands):
     ],
 )
 def test_lost_command_is_sent_again(bay, action, settings, recoveries):
-    drive = bay.plug()
+    drive = bay.plug(cache=int("function_reset" not in settings))
     disk = drive.connect()
     request = lose_write(drive, disk, **settings)
     disk.verify(100)
@@ -72,7 +72,7 @@ def test_command_that_is_always_lost_fails(bay):
 
 @pytest.mark.parametrize("fault", [{"fatal": 1}, {"misname": 1}])
 def test_fault_leads_to_a_reset(bay, fault):
-    drive = bay.plug()
+    drive = bay.plug(cache=int("fatal" not in fault))
     disk = drive.connect()
     lost = lose_write(drive, disk)
     drive.set(**fault)
@@ -109,8 +109,20 @@ def test_drive_that_stays_dead_fails_alone(bay, fault, words):
     assert other.recoveries() == (0, 0, 0)
 
 
+def test_no_flush_vouches_for_a_cache_that_may_be_lost(bay):
+    drive = bay.plug(cache=1)
+    disk = drive.connect()
+    disk.write(0, DATA)
+    drive.set(fatal=1)
+    assert disk.run(Op.FLUSH).status == IOERR
+    drive.wait_state("failed")
+    assert "may have lost the writes in its cache" in drive.info()["failure"]
+    bay.client.bdev_nvme_reset_controller("Nvme0")
+    disk.flush()
+
+
 def test_drive_that_cannot_be_stopped_keeps_its_buffers(bay):
-    drive = bay.plug()
+    drive = bay.plug(cache=0)
     disk = drive.connect()
     lost = lose_write(drive, disk, never_stops=1, keeps_bus=1)
     hasten(bay, action_on_timeout="reset")
@@ -158,7 +170,7 @@ def test_admin_time_out_leads_to_a_reset(bay):
 
 
 def test_requests_do_not_reach_a_namespace_that_a_reset_has_changed(bay):
-    drive = bay.plug()
+    drive = bay.plug(cache=0)
     disk = drive.connect()
     lost = lose_write(drive, disk)
     drive.set([{"blocks": 4096, "block_shift": 12}], fatal=1)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from nvme.simulated import Bay
 from scsi.rig import ScsiRig
 from support.host import loop_device, mounted
 from support.memory import MIB
@@ -188,6 +189,25 @@ def test_volumes_come_back_but_no_store_is_opened_on_an_export_or_a_shared_bdev(
     assert [store["name"] for store in rig.rpc("bdev_lvol_get_lvstores")] == ["drive-pool"]
     with refused(-32602, "shared"):
         rig.rpc("bdev_examine", name="raw")
+
+
+def test_a_drive_that_is_pulled_stays_in_the_state_with_its_serial(rig, folder):
+    bay = Bay(rig)
+    drive = bay.plug()
+    drive.attach()
+    rig.export("vm0", "Nvme0n1")
+    serial = drive.info()["serial_number"]
+    drive.set(absent=1)
+    wait_until(lambda: not rig.bdev_names(), "the drive to go")
+    rig.bdev("other")
+    assert missing(rig) == ["bdev_nvme_attach_controller", "vhost_create_blk_controller"]
+    assert f'"serial_number": "{serial}"' in (folder / "state").read_text()
+
+    stranger = bay.plug()
+    attach = {"name": "Nvme1", "trtype": "PCIe", "traddr": stranger.address}
+    with refused(-19, "another drive"):
+        rig.rpc("bdev_nvme_attach_controller", **attach, serial_number=serial)
+    assert rig.bdev_names() == ["other"]
 
 
 def test_a_drive_is_known_by_its_identity_not_its_name(rig):
