@@ -214,6 +214,7 @@ STORIES = [
         call("vhost_get_controllers"),
         call("vhost_scsi_controller_remove_target", ctrlr="vm", scsi_target_num=0),
     ],
+    [BLK, call("state_get_missing"), call("state_forget", name="a")],
     [
         *POOL,
         call("bdev_lvol_snapshot", lvol_name="p/v", snapshot_name="s"),
@@ -273,4 +274,12 @@ def config():
     yield f"\ufeff// one\n/* two */{text}".encode()
 
 
-SEEDS = {seeds.__name__: seeds for seeds in (blk, recovery, scsi, reservations, store, rpc, config)}
+def state():
+    yield from config()
+    yield b"ringway-state 2 00000000\n{}"
+
+
+SEEDS = {
+    seeds.__name__: seeds
+    for seeds in (blk, recovery, scsi, reservations, store, rpc, config, state)
+}

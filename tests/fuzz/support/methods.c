@@ -7,6 +7,7 @@
 
 #include "base/control.h"
 #include "bdev/file.h"
+#include "bdev/file/backing.h"
 #include "bdev/lvol.h"
 #include "bdev/split.h"
 #include "target/methods/kinds.h"
@@ -33,6 +34,7 @@ static const char allowed[] =
     " vhost_get_queues vhost_move_queue vhost_set_balancer vhost_get_balancer"
     " vhost_create_scsi_controller vhost_start_scsi_controller vhost_scsi_controller_add_target"
     " vhost_scsi_controller_remove_target"
+    " state_get_missing state_forget"
     " bdev_set_options bdev_examine bdev_lvol_create_lvstore bdev_lvol_delete_lvstore"
     " bdev_lvol_grow_lvstore bdev_lvol_rename_lvstore bdev_lvol_get_lvstores"
     " bdev_lvol_close_lvstore bdev_lvol_check_lvstore bdev_lvol_create bdev_lvol_snapshot"
@@ -153,6 +155,7 @@ json_t *__wrap_rpc_call(const char *name, json_t *params, struct error *error)
     if (!is_allowed(name) || is_costly(name, params))
         return rpc_true_unless(fail(error, -EPERM, "the fuzzer does not make this call"));
     rpc_end_waits();
+    backing_patience_ns = 0;
 
     json_t *before = save(), *result = __real_rpc_call(name, params, error);
     if (!result) {
