@@ -341,6 +341,41 @@ void poller_keep_queue(void *argument)
     self.draining_count--;
 }
 
+static bool has_caught_up(struct vhost_queue *queue, uint64_t ticket)
+{
+    const struct ring *ring = &queue->ring;
+
+    /* What is available now has been taken once the ring is empty, or a whole ring later. */
+    if (queue->backlog.ticket < ticket) {
+        queue->backlog.ticket = ticket;
+        queue->backlog.order = ring->order + ring->size;
+    }
+
+    int64_t ahead = (int64_t)(ring->order - queue->backlog.order);
+    if (ahead < 0 && (queue->broken || !ring_call(has_work, ring))) {
+        queue->backlog.order = ring->order;
+        ahead = 0;
+    }
+    /* Nothing is taken past a parked request, so those are all of the last batch. */
+    if ((queue->parked && ahead < QUEUE_BATCH) || (ring->recovered_count && !queue->broken))
+        return false;
+    return ahead >= 0 || queue->draining;
+}
+
+bool poller_has_caught_up(const struct vhost_controller *controller,
+                          const struct queue_handler *handler, uint64_t ticket)
+{
+    bool all = true;
+
+    for (unsigned i = 0; i < self.roster.count; i++) {
+        struct vhost_queue *queue = self.roster.queues[i];
+
+        if (queue->controller == controller && queue->setup.handler == handler)
+            all &= has_caught_up(queue, ticket);
+    }
+    return all;
+}
+
 static void start_here(void *unused)
 {
     self.harvest =

@@ -16,3 +16,12 @@ void poller_drain_queue(void *queue);
 void poller_stop_queue(void *queue);
 /* Takes either back, unless the queue has left. */
 void poller_keep_queue(void *queue);
+
+/*
+ * On any reactor, from a message or from a timer. Whether the controller's queues
+ * here that have this handler have executed all that was available when they first saw `ticket`.
+ * A later question has a higher ticket, from 1. What a draining queue leaves in its ring does not
+ * count, nor does a broken queue's.
+ */
+bool poller_has_caught_up(const struct vhost_controller *controller,
+                          const struct queue_handler *handler, uint64_t ticket);

@@ -40,8 +40,14 @@ static void queue_free(struct vhost_queue *queue)
     free(queue);
 }
 
-struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct reactor *reactor,
-                                      struct error *error)
+static void set_moving(const struct queue_setup *setup, bool moving)
+{
+    if (setup->handler->set_moving)
+        setup->handler->set_moving(setup->controller, moving);
+}
+
+static struct vhost_queue *start(const struct queue_setup *setup, struct reactor *reactor,
+                                 struct error *error)
 {
     struct vhost_queue *queue = must_alloc(sizeof(*queue));
 
@@ -69,6 +75,15 @@ struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct re
                     setup->controller_name, setup->index, queue->ring.recovered_count);
     queue->kicks_watched = setup->kick_fd >= 0 && reactor_watch(reactor, setup->kick_fd) == 0;
     reactor_call(reactor, poller_add_queue, queue);
+    return queue;
+}
+
+struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct reactor *reactor,
+                                      struct error *error)
+{
+    struct vhost_queue *queue = start(setup, reactor, error);
+
+    set_moving(setup, false);
     return queue;
 }
 
@@ -102,10 +117,15 @@ void vhost_queue_begin_stop(struct vhost_queue *queue)
 
 bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeout_ns)
 {
+    set_moving(&queue->setup, true);
     reactor_call(queue->reactor, hurry ? poller_stop_queue : poller_drain_queue, queue);
     if (!event_wait_for(&queue->stopped, timeout_ns))
         reactor_call(queue->reactor, poller_keep_queue, queue);
-    return event_is_signalled(&queue->stopped);
+
+    bool stopped = event_is_signalled(&queue->stopped);
+    if (!stopped || queue->broken)
+        set_moving(&queue->setup, false);
+    return stopped;
 }
 
 struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue)

@@ -53,6 +53,11 @@ struct queue_handler {
      * to say: how many it wants now. After a rise from 0, call vhost_controller_poke().
      */
     unsigned (*wanted)(struct vhost_queue *queue);
+    /*
+     * Optional, off the reactors. True before a queue leaves for another reactor, and false once
+     * it runs again or never will. Each start says false too.
+     */
+    void (*set_moving)(struct vhost_controller *controller, bool moving);
 };
 
 /* Set by any thread at any time. */
@@ -128,6 +133,11 @@ struct vhost_queue {
     struct timer hold_timer; /* set while setup.hold lasts */
     struct queue_hold hold_after_stop;
     struct event stopped;
+
+    /* See poller_has_caught_up(). `order` is what ring.order has to reach. */
+    struct {
+        uint64_t ticket, order;
+    } backlog;
 };
 
 /* Off the reactors. */
@@ -139,7 +149,10 @@ void vhost_queue_set_call_fd(struct vhost_queue *queue, int fd);
 void vhost_queue_poke(struct vhost_queue *queue);
 /* Takes no more requests. Several queues can drain at once. */
 void vhost_queue_begin_stop(struct vhost_queue *queue);
-/* The same, if it drains in time. Otherwise it goes on as before, and the result is false. */
+/*
+ * The same, if it drains in time. Otherwise it goes on as before, and the result is false.
+ * For a move: unless the queue is broken, a start must follow.
+ */
 bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeout_ns);
 
 struct queue_remains {

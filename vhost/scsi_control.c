@@ -1,11 +1,30 @@
 /* The control queue of virtio-scsi (5.6.6.2). On reactors. */
+#include "base/clock.h"
 #include "base/iov.h"
+#include "vhost/poller.h"
 #include "vhost/scsi_controller.h"
+
+#define RETRY_NS NS_PER_MS
 
 struct control_request {
     struct vhost_request base;
     struct scsi_command command;
+
+    /* A function, while it waits for the request queues. */
+    enum scsi_function function;
+    unsigned target, lun;
+    uint64_t ticket;
+    uint32_t moves; /* the controller's, as this round began */
+    bool caught_up; /* on every reactor of this round so far */
+    struct message message;
+    struct control_request *next;
 };
+
+/* Functions that wait for their next round. They share a timer, since timers are limited. */
+static __thread struct {
+    struct control_request *first;
+    struct timer timer;
+} resting;
 
 static void answer(struct vhost_request *base, const void *data, size_t bytes)
 {
@@ -25,6 +44,63 @@ static void function_done(struct scsi_command *command)
 {
     answer_byte(&container_of(command, struct control_request, command)->base,
                 vhost_scsi_response(command->result.response));
+}
+
+static void begin_round(struct control_request *request);
+
+static void retry(struct timer *timer)
+{
+    for (struct control_request *request; (request = resting.first);) {
+        resting.first = request->next;
+        begin_round(request);
+    }
+}
+
+static void end_round(struct message *message)
+{
+    struct control_request *request = container_of(message, struct control_request, message);
+    struct vhost_queue *queue = request->base.queue;
+    struct vhost_scsi *scsi = scsi_of(queue->controller);
+    bool saw_all = !(request->moves & 1) && request->moves == load_acquire(&scsi->moves);
+
+    if (queue->stopping) {
+        /* Not "complete": what is left in the rings runs if they are started again. */
+        answer_byte(&request->base, VIRTIO_SCSI_S_FAILURE);
+    } else if (request->caught_up && saw_all) {
+        scsi_manage(&scsi->port, request->target, request->lun, request->function,
+                    &request->command);
+    } else {
+        request->next = resting.first;
+        resting.first = request;
+        resting.timer.fire = retry;
+        if (!timer_is_set(&resting.timer))
+            timer_set(&resting.timer, reactor_self->now + ticks_from_ns(RETRY_NS));
+    }
+}
+
+/* On each reactor in turn. The control queue cannot go while it has this request. */
+static void visit(struct message *message)
+{
+    struct control_request *request = container_of(message, struct control_request, message);
+    const struct vhost_queue *queue = request->base.queue;
+    unsigned next = reactor_self->index + 1;
+
+    request->caught_up &=
+        poller_has_caught_up(queue->controller, &scsi_request_handler, request->ticket);
+    message->run = next < reactor_count ? visit : end_round;
+    reactor_send(next < reactor_count ? reactors[next] : queue->reactor, message);
+}
+
+/*
+ * A function concerns every command that was made available before it, but a barrier sees only
+ * those that have been executed. So it goes round the reactors until they all have.
+ */
+static void begin_round(struct control_request *request)
+{
+    request->moves = load_acquire(&scsi_of(request->base.queue->controller)->moves);
+    request->caught_up = true;
+    request->message.run = visit;
+    reactor_send(reactors[0], &request->message);
 }
 
 static void manage(struct control_request *request, const struct virtio_scsi_ctrl_tmf_req *header)
@@ -49,8 +125,11 @@ static void manage(struct control_request *request, const struct virtio_scsi_ctr
     request->command.tag = header->tag;
     request->command.done = function_done;
     request->command.io.hurry = &queue->stopping;
-    scsi_manage(&scsi_of(queue->controller)->port, addressed_target(header->lun),
-                addressed_lun(header->lun), functions[header->subtype], &request->command);
+    request->function = functions[header->subtype];
+    request->target = addressed_target(header->lun);
+    request->lun = addressed_lun(header->lun);
+    request->ticket = __atomic_add_fetch(&scsi_of(queue->controller)->tickets, 1, __ATOMIC_ACQ_REL);
+    begin_round(request);
 }
 
 /* Asynchronous notifications are about removable media, so a disk has none. */

@@ -20,6 +20,9 @@ struct scsi_events {
 struct vhost_scsi {
     struct scsi_port port;
     struct scsi_events events;
+    /* Any thread, atomically. */
+    uint64_t tickets; /* one for each task management function */
+    uint32_t moves;   /* rises, and is odd while a request queue may be on no reactor */
     struct vhost_controller controller;
 };
 

@@ -161,5 +161,15 @@ static void execute(struct vhost_request *base)
         start(request);
 }
 
-const struct queue_handler scsi_request_handler = {
-    .request_bytes = sizeof(struct scsi_request), .execute = execute, .answer_comes_first = true};
+static void set_moving(struct vhost_controller *controller, bool moving)
+{
+    uint32_t *moves = &scsi_of(controller)->moves;
+
+    if ((load_relaxed(moves) & 1) != moving)
+        __atomic_fetch_add(moves, 1, __ATOMIC_RELEASE);
+}
+
+const struct queue_handler scsi_request_handler = {.request_bytes = sizeof(struct scsi_request),
+                                                   .execute = execute,
+                                                   .answer_comes_first = true,
+                                                   .set_moving = set_moving};

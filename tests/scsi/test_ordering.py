@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ringway.errors import RpcError
 from support.rig import CPUS
 from support.scsi import (
     BLOCK,
     CONTROL_QUEUE,
     GOOD,
+    HEADER_BYTES,
     MISCOMPARE,
     REQUEST_QUEUE,
     Action,
@@ -93,6 +95,64 @@ def test_task_management_answers_after_the_commands(scsi, function, attentions):
         assert initiator.is_done(write)
         assert initiator.attentions() == attentions
         assert other.attentions() == (attentions if function == Function.LUN_RESET else [])
+
+
+def stuck_write(scsi, where, **options):
+    """A write to LUN 0 that cannot start until the returned fault, that of LUN 1, is released."""
+    fault = scsi.faulty_bdev("slow")
+    initiator = scsi.serve(scsi.rig.bdev("disk"), ring_size=2048, **options)
+    scsi.add("slow", lun=1)
+    for lun in range(2):
+        initiator.attentions(at=(0, lun))
+    fault.set(hold=["write"])
+    # Either 256 requests are in flight, or two long lists leave no room for a third.
+    count, pieces = (256, 1) if where == "ring" else (2, 3072)
+    data = A * 6
+    shape = {"out_sizes": [HEADER_BYTES] + [len(data) // pieces] * pieces, "indirect": True}
+    for _ in range(count):
+        initiator.begin_write(0, data, at=(0, 1), **shape)
+    fault.wait_held(count)
+    return initiator, fault, initiator.begin_write(0, data, **shape)
+
+
+@pytest.mark.parametrize("where", ["ring", "parked"])
+def test_task_management_waits_for_commands_that_have_not_started(scsi, packed, where):
+    initiator, fault, write = stuck_write(scsi, where, packed=packed)
+    functions = (Function.ABORT_TASK, Function.ABORT_TASK_SET)
+    requests = [initiator.begin_manage(function, write.tag) for function in functions]
+    scsi.settle()
+    assert not any(map(initiator.is_done, [write, *requests]))
+    fault.release()
+    for request in requests:
+        assert initiator.wait(request).answer == b"\0"
+        assert initiator.is_done(write)
+    assert write.outcome == GOOD
+
+
+def test_a_stop_fails_task_management_that_still_waits_for_a_ring(scsi):
+    initiator, _, write = stuck_write(scsi, "ring")
+    abort = initiator.begin_manage(Function.ABORT_TASK, write.tag)
+    scsi.settle()
+    initiator.stop_queue(CONTROL_QUEUE)
+    assert initiator.poll(abort).answer[0] == Response.FAILURE
+
+
+@pytest.mark.skipif(len(CPUS) < 2, reason="a move needs two reactors")
+def test_task_management_waits_for_a_queue_that_is_moving(scsi, rig):
+    fault = scsi.faulty_bdev()
+    (initiator,) = scsi.share(1)
+    fault.set(hold=["read"])
+    initiator.submit(cdb16(0x88, 0, 1), read=BLOCK)
+    fault.wait_held(1)
+    with ThreadPoolExecutor() as pool:
+        params = {"ctrlr": "vm0", "queue": REQUEST_QUEUE, "lcore": CPUS[1]}
+        move = pool.submit(rig.rpc, "vhost_move_queue", **params)
+        # The move cannot end while the read is held, and from its start nothing is taken.
+        while not move.done():
+            write = initiator.begin_write(1, A)
+            assert initiator.manage(Function.ABORT_TASK, write.tag) == Response.OK
+            assert initiator.is_done(write)
+        assert isinstance(move.exception(), RpcError)
 
 
 def test_queries_and_aborts_concern_only_their_own_commands(scsi):

@@ -209,3 +209,43 @@ def test_a_state_folder_has_one_daemon(stored, start_daemon, tmp_path):
     assert "another daemon uses the state folder" in second.refusal()
     lost = start_daemon("--state-dir", tmp_path / "no" / "parent", start=False)
     assert "cannot use the state folder" in lost.refusal()
+
+
+def readers(scsi, **params):
+    return [scsi.serve("disk", f"vm{i}", {"readonly": True} | params) for i in range(2)]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_reader_reserves_and_sets_modes_only_if_shared(scsi, rig, shared):
+    rig.bdev("disk")
+    tenant, other = readers(scsi, shared=shared)
+    expected = GOOD if shared else (5, 0x20, 0)
+    assert tenant.reserve_out(Action.REGISTER, 0, 1) == expected
+    assert other.keys() == [1] * shared
+
+    select = bytes([0x15, 0x10, 0, 0, 16, 0])
+    current, changeable = (
+        tenant.ask(bytes([0x1A, 8, page, 0, 16, 0]), 16)[4:] for page in (0x0A, 0x4A)
+    )
+    assert tenant.outcome(select, bytes(4) + current) == GOOD
+    for byte, bit in ((2, 0x04), (4, 0x08)):  # D_SENSE, SWP
+        page = bytearray(current)
+        page[byte] |= bit
+        assert tenant.outcome(select, bytes(4) + page) == (GOOD if shared else BAD_PARAMETER)
+        assert changeable[byte] == bit * shared
+    assert other.attentions() == [(6, 0x2A, 1)] * shared
+
+    assert tenant.reserve_out(Action.RESERVE, 1, kind=3) == expected
+    assert other.outcome(cdb10(0x28, 0, 1), read=BLOCK) == (CONFLICT if shared else GOOD)
+
+
+def test_a_reader_neither_resets_nor_waits_for_the_others(scsi):
+    fault = scsi.faulty_bdev()
+    tenant, other = readers(scsi)
+    fault.set(hold=["read"])
+    read = other.submit(cdb10(0x28, 0, 1), read=BLOCK)
+    fault.wait_held(1)
+    assert tenant.reserve_out(Action.REGISTER, 0, 1) == (5, 0x20, 0)
+    assert tenant.manage(Function.CLEAR_TASK_SET) == tenant.manage(Function.LUN_RESET) == 0
+    assert (tenant.attentions(), other.attentions()) == ([(6, 0x29, 3)], [])
+    assert not other.is_done(read)

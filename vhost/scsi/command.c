@@ -151,7 +151,8 @@ static void route(struct scsi_command *command)
     if ((traits & ZERO_TO_END) && !command->blocks && command->lba < capacity_of(lun))
         command->blocks = capacity_of(lun) - command->lba;
 
-    if (traits & (HOLDS_RANGE | HOLDS_DISK)) {
+    /* An isolated LUN can change nothing, so it has no cause to hold up the others. */
+    if ((traits & (HOLDS_RANGE | HOLDS_DISK)) && !is_isolated(lun)) {
         command->role = ROLE_OWNER;
         command->barrier = (struct scsi_barrier){
             .lun = lun,

@@ -89,6 +89,12 @@ static inline struct scsi_lane *lane_of(const struct scsi_lun *lun)
     return &lun->lanes[reactor_self->index];
 }
 
+/* Its disk may have other readers, who never agreed to share it. It must not affect them. */
+static inline bool is_isolated(const struct scsi_lun *lun)
+{
+    return lun->options.read_only && !lun->options.shared;
+}
+
 static inline uint64_t capacity_of(const struct scsi_lun *lun)
 {
     return bdev_size(lun->bdev) >> lun->block_shift;

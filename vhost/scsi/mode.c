@@ -28,10 +28,10 @@ static size_t fill_page(const struct scsi_lun *lun, unsigned code, enum values v
                         uint8_t *page)
 {
     struct scsi_modes modes = lun->disk->modes;
-    bool mask = values == CHANGEABLE;
+    bool mask = values == CHANGEABLE, settable = mask && !is_isolated(lun);
 
     if (values != CURRENT)
-        modes = (struct scsi_modes){mask, mask};
+        modes = (struct scsi_modes){settable, settable};
     if (code == PAGE_RECOVERY) {
         page[1] = 10;
         page[2] = mask ? 0 : 0xc0; /* it reallocates by itself */

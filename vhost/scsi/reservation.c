@@ -213,7 +213,7 @@ void scsi_reserve_out(struct scsi_command *command)
     uint64_t bytes = get_be(cdb + 5, 4);
     uint8_t list[LIST_BYTES] = {0};
 
-    if (command->lun->port->migratable) {
+    if (command->lun->port->migratable || is_isolated(command->lun)) {
         scsi_fail(command, SENSE_INVALID_OPCODE);
         return;
     }

@@ -11,6 +11,8 @@ static void apply(struct scsi_barrier *barrier)
         command->result.response = SCSI_FUNCTION_SUCCEEDED;
     } else if (command->function == SCSI_RESET_NEXUS) {
         scsi_raise(barrier->lun, ATTENTION_NEXUS_LOST);
+    } else if (command->function == SCSI_RESET_LUN && is_isolated(barrier->lun)) {
+        scsi_raise(barrier->lun, ATTENTION_LUN_RESET);
     } else if (command->function == SCSI_RESET_LUN) {
         disk->modes = (struct scsi_modes){0};
         scsi_disk_update_access(disk);
@@ -45,10 +47,12 @@ static void begin(struct scsi_command *command, struct scsi_lun *lun)
         command->done(command);
         return;
     }
+
+    enum scsi_scope scope = scopes[command->function];
     command->progress = lun->number;
     command->barrier = (struct scsi_barrier){
         .lun = lun,
-        .scope = scopes[command->function],
+        .scope = scope == SCOPE_DISK && is_isolated(lun) ? SCOPE_LUN : scope,
         .only_looks =
             command->function == SCSI_QUERY_TASK || command->function == SCSI_QUERY_TASK_SET,
         .tag = command->tag,
