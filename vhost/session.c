@@ -119,9 +119,10 @@ void session_stop_queues(struct vhost_session *session)
     stop_range(session, 0, VHOST_QUEUES_MAX);
 }
 
+/* SCSI's control queue is 0. It comes last, so that an abort finds the request queues running. */
 void session_start_queues(struct vhost_session *session)
 {
-    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
+    for (unsigned i = VHOST_QUEUES_MAX; i-- > 0;)
         start_queue(session, i);
 }
 

@@ -219,19 +219,19 @@ class Host:
             if not (disk / "dev").exists():
                 continue
             for part in (disk, *sorted(disk.glob(f"{disk.name}p*"))):
-                try:
-                    flags = os.O_RDONLY | (os.O_EXCL if part == disk else 0)
-                    fd = os.open(self._root / "dev" / part.name, flags)
-                    claims.callback(os.close, fd)
-                    _refuse_locked(fd)
-                except OSError as error:
-                    cause = {
-                        errno.EBUSY: "is in use by a program, or mounted in a container",
-                        errno.EACCES: "cannot be opened; run this as root",
-                    }.get(error.errno or 0, f"cannot be opened: {error.strerror}")
-                    raise DriveError(
-                        f"cannot bind {path.name}: /dev/{part.name} {cause}"
-                    ) from error
+                self._claim_node(path, part.name, claims, os.O_EXCL if part == disk else 0)
+
+    def _claim_node(self, path: Path, name: str, claims: ExitStack, flags: int) -> None:
+        try:
+            fd = os.open(self._root / "dev" / name, os.O_RDONLY | flags)
+            claims.callback(os.close, fd)
+            _refuse_locked(fd)
+        except OSError as error:
+            cause = {
+                errno.EBUSY: "is in use by a program, or mounted in a container",
+                errno.EACCES: "cannot be opened; run this as root",
+            }.get(error.errno or 0, f"cannot be opened: {error.strerror}")
+            raise DriveError(f"cannot bind {path.name}: /dev/{name} {cause}") from error
 
     def _group_is_open(self, path: Path) -> bool:
         group = self._root / "dev/vfio" / str(_link_name(path / "iommu_group"))
