@@ -30,7 +30,7 @@ static const char *find_fault(const struct lvol_store *store, const struct lvol_
     if (record->size == 0 || record->size % store->super.block_size ||
         record->size > LVOL_VOLUME_CLUSTERS_MAX << store->layout.shift)
         return "its size is impossible";
-    if (record->flags & ~LVOL_KNOWN_FLAGS)
+    if (record->flags & ~LVOL_KNOWN_FLAGS && !store->catalog.features_to_write)
         return "it has unknown flags";
     if (record->parent &&
         (!parent || !(parent->record.flags & LVOL_READ_ONLY) || parent->record.size > record->size))
@@ -104,6 +104,7 @@ static int load_rest(struct lvol_store *store, const struct lvol_record *records
     uint64_t bytes = lvol_offset_of(store, store->catalog.cluster_count);
 
     snprintf(findings->store_name, sizeof(findings->store_name), "%s", store->catalog.name);
+    findings->newer_format = store->catalog.features_to_write;
     findings->spare_super = store->bad_super >= 0;
     findings->spare_catalog = store->stale_copy >= 0;
     if (bytes > store->base->size) {

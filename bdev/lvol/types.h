@@ -45,6 +45,7 @@ struct lvol_findings {
     char damage[LVOL_FINDINGS_KEPT][160];
     /* A power cut can leave these too. The first change to the store mends them. */
     bool spare_super, spare_catalog;
+    bool newer_format; /* it can be read, but not written */
 };
 
 struct lvol_store {

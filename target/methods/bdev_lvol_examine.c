@@ -167,6 +167,9 @@ static json_t *describe_findings(const struct lvol_findings *findings)
 
     for (uint64_t i = 0; i < MIN(findings->damage_count, LVOL_FINDINGS_KEPT); i++)
         json_array_append_new(damage, json_string(findings->damage[i]));
+    if (findings->newer_format)
+        json_array_append_new(notes, json_string("the format is newer: this version can only read "
+                                                 "the store, and checks only what it knows"));
     if (findings->spare_super)
         json_array_append_new(notes, json_string("one copy of the superblock is damaged"));
     if (findings->spare_catalog)

@@ -135,6 +135,7 @@ DAMAGE = {
     "both superblocks": (errno.EUCLEAN, in_supers(32, b"\3")),
     "both catalogs": (errno.EUCLEAN, in_catalogs(300, b"rot", sign=False)),
     "impossible name or size": (errno.EUCLEAN, in_catalogs(56, b"\xff" * 4)),
+    "unknown flags": (errno.EUCLEAN, in_catalogs(256 + 16, b"\x20")),
     "parent is missing": (errno.EUCLEAN, in_catalogs(256 + 4, b"\1")),
     "size is impossible": (errno.EUCLEAN, in_catalogs(256 + 15, b"\1")),
     "table sector": (errno.EUCLEAN, lambda path, r: patch(path, r.table_offset, bytes(512))),
@@ -161,6 +162,17 @@ def test_a_damaged_or_newer_store_is_refused_and_left_alone(rig, cause):
         pool.client.bdev_lvol_create_lvstore("base", "new")
     wait_until(lambda: "no store was opened" in rig.daemon.log()[log_start:], "the log")
     assert pool.path.read_bytes() == before
+
+
+def test_a_new_flag_with_a_feature_for_writers_is_no_damage(rig):
+    pool, _ = closed_pool(rig)
+    for spoil in (in_catalogs(48, b"\1"), in_catalogs(256 + 16, b"\x20")):
+        spoil(pool.path, Reader(pool.path))
+    findings = pool.client.bdev_lvol_check_lvstore(filename=pool.path)
+    assert (findings["damage_count"], findings["volumes"]) == (0, 2)
+    assert "newer" in findings["notes"][0]
+    pool.attach(readonly=True)
+    assert pool.contents("a") == b"a" * 62 * CLUSTER
 
 
 def test_salvage_serves_what_is_certain(rig):
