@@ -111,10 +111,14 @@ uint64_t lvol_next_extent(const struct lvol *lvol, uint64_t *offset, bool *certa
     return MIN(lvol_offset_of(store, index), lvol->record.size) - *offset;
 }
 
-/* In a read-only store no write gets this far, and the flag tells what is certain in a salvage. */
+/*
+ * While the catalogs differ, the other one may have the layer as a snapshot, and may yet win.
+ * In a read-only store no write gets this far, and the flag tells what is certain in a salvage.
+ */
 uint32_t lvol_own_entry(const struct lvol *lvol, uint32_t cluster)
 {
-    bool frozen = lvol->record.flags & (LVOL_READ_ONLY | LVOL_HIDDEN);
+    bool frozen =
+        lvol->record.flags & (LVOL_READ_ONLY | LVOL_HIDDEN) || lvol->store->stale_copy >= 0;
 
     return frozen && !lvol->store->read_only ? cluster : cluster | LVOL_IN_PLACE;
 }

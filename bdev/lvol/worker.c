@@ -19,6 +19,20 @@ static void unlock(struct lvol_store *store)
     pthread_mutex_unlock(&store->mutex);
 }
 
+/* Writes go in place only once the copies agree. */
+static int mend_catalog(struct lvol_store *store)
+{
+    int rc = lvol_commit(store);
+
+    if (rc < 0)
+        return rc;
+    lvol_foreach (store, lvol)
+        lvol_map_foreach (&lvol->map, index, cluster)
+            if (store->owners[cluster].layer == lvol->record.id)
+                lvol_map_set(&lvol->map, index, lvol_own_entry(lvol, cluster));
+    return 0;
+}
+
 int lvol_prepare_change(struct lvol_store *store)
 {
     int rc;
@@ -29,7 +43,7 @@ int lvol_prepare_change(struct lvol_store *store)
         return 0;
     store_relaxed(&store->changed, true);
     if ((store->bad_super >= 0 && (rc = lvol_write_super(store, store->bad_super)) < 0) ||
-        (store->stale_copy >= 0 && (rc = lvol_commit(store)) < 0))
+        (store->stale_copy >= 0 && (rc = mend_catalog(store)) < 0))
         return rc;
     return lvol_hand_down(store);
 }

@@ -98,6 +98,24 @@ def test_one_spoilt_copy_loses_nothing_and_is_mended_by_the_next_change(rig, off
     assert pool.client.bdev_lvol_check_lvstore(filename=pool.path)["notes"] == []
 
 
+def test_a_write_waits_until_the_catalogs_agree(rig):
+    """A snapshot reached only the first catalog, and that is unreadable for one opening."""
+    pool, before = closed_pool(rig)
+    first, second = before.catalog_offsets
+    pool.attach()
+    pool.client.bdev_lvol_snapshot("pool/b", "snap")
+    pool.detach()
+    patch(pool.path, second, before.catalog(second))
+    patch(pool.path, first, b"?")
+    pool.attach()
+    pool.connect("b").write(0, b"n" * 512)
+    assert pool["free_clusters"] == 70 - 64
+    pool.detach()
+    patch(pool.path, first, b"R")
+    after = Reader(pool.path).contents()
+    assert (sorted(after), after["b"][:513]) == (["a", "b"], b"n" * 512 + b"b")
+
+
 def in_supers(offset, data):
     def spoil(path, reader):
         for copy in (0, 4096):
