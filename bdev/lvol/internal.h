@@ -166,9 +166,11 @@ void lvol_note_damage(struct lvol_findings *findings, const char *format, ...) P
 /* seal.c. Returns false when this host has no secret, so that anyone could make the seal. */
 bool lvol_seal(const struct lvol_store *store, uuid_t seal);
 
-/* signatures.c. What the base's first bytes say that it holds, or NULL. Uses the buffer. */
+/*
+ * signatures.c. What the base's first bytes say that it holds, or NULL. A store whose superblock
+ * has been read does not count itself. Uses the buffer.
+ */
 int lvol_recognise(struct lvol_store *store, const char **what, struct error *error);
-extern const char lvol_own_signature[];
 
 static inline uint64_t lvol_offset_of(const struct lvol_store *store, uint32_t cluster)
 {

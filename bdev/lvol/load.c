@@ -65,13 +65,12 @@ static void load_layers(struct lvol_store *store, const struct lvol_record *reco
     }
 }
 
-/* A second superblock alone may be all that mkfs left of a store. Mending would ruin its work. */
+/* One superblock may be all that mkfs or mdadm left of a store. Mending would ruin their work. */
 static int refuse_overwritten(struct lvol_store *store, struct error *error)
 {
     const char *what;
 
-    if (store->bad_super != 0 || lvol_recognise(store, &what, error) < 0 || !what ||
-        what == lvol_own_signature)
+    if (store->bad_super < 0 || lvol_recognise(store, &what, error) < 0 || !what)
         return 0;
     return fail(error, -ENOENT, "bdev '%s' holds %s, over the remains of a store",
                 store->base->name, what);

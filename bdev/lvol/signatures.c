@@ -6,15 +6,13 @@
 #define LOOK_BYTES (256 * KIB)
 #define MAGIC(text) text, sizeof(text) - 1
 
-const char lvol_own_signature[] = "a Ringway store";
-
-static const struct {
+static const struct signature {
     const char *what;
     uint32_t offset;
     const char *magic;
     size_t length;
 } signatures[] = {
-    {lvol_own_signature, 0, MAGIC(LVOL_SUPER_MAGIC)},
+    {"a Ringway store", 0, MAGIC(LVOL_SUPER_MAGIC)},
     {"an SPDK store", 0, MAGIC("SPDKBLOB")},
     {"a GPT partition table", 512, MAGIC("EFI PART")},
     {"a GPT partition table", 4096, MAGIC("EFI PART")},
@@ -42,8 +40,17 @@ static const struct {
     {"swap space", 4086, MAGIC("SWAPSPACE2")},
     {"a qcow image", 0, MAGIC("QFI\xfb")},
     {"a partition table or a FAT file system", 510, MAGIC("\x55\xaa")},
-    {lvol_own_signature, LVOL_PAGE, MAGIC(LVOL_SUPER_MAGIC)},
+    {"a Ringway store", LVOL_PAGE, MAGIC(LVOL_SUPER_MAGIC)},
 };
+
+/* Beside its magic, a superblock's checksum may look like the end of a boot sector. */
+static bool is_own(const struct lvol_store *store, const struct signature *signature)
+{
+    size_t at = signature->offset % LVOL_PAGE;
+
+    return signature->offset < 2 * LVOL_PAGE && at + signature->length <= sizeof(store->super) &&
+           !memcmp((const char *)&store->super + at, signature->magic, signature->length);
+}
 
 int lvol_recognise(struct lvol_store *store, const char **what, struct error *error)
 {
@@ -55,6 +62,7 @@ int lvol_recognise(struct lvol_store *store, const char **what, struct error *er
         return fail(error, rc, "cannot read the start of bdev '%s'", store->base->name);
     for (size_t i = 0; i < ARRAY_SIZE(signatures) && !*what; i++)
         if (signatures[i].offset + signatures[i].length <= bytes &&
+            !is_own(store, &signatures[i]) &&
             !memcmp(store->buffer + signatures[i].offset, signatures[i].magic,
                     signatures[i].length))
             *what = signatures[i].what;

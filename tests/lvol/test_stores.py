@@ -211,9 +211,12 @@ def test_salvage_serves_what_is_certain(rig):
     assert pool.path.read_bytes() == before
 
 
-def test_a_file_system_made_over_a_store_is_not_mended_away(rig):
+@pytest.mark.parametrize(
+    ("offset", "magic"), [(0, b"XFSB"), (4096, b"\xfc\x4e\x2b\xa9")], ids=["xfs", "md"]
+)
+def test_what_was_made_over_a_store_is_not_mended_away(rig, offset, magic):
     pool, _ = closed_pool(rig)
-    patch(pool.path, 0, b"XFSB".ljust(512, b"\0"))
+    patch(pool.path, offset, magic.ljust(512, b"\0"))
     pool.attach()
     assert stores(rig) == []
 
