@@ -88,7 +88,7 @@ static void malloc_destroy(struct bdev *bdev)
 
 const struct bdev_ops bdev_malloc_ops = {"malloc", "Malloc disk", malloc_submit, malloc_destroy};
 
-static uint64_t available_memory_bytes(void)
+uint64_t available_memory_bytes(void)
 {
     static const char key[] = "MemAvailable:";
     FILE *file = fopen("/proc/meminfo", "re");

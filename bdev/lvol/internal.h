@@ -74,8 +74,8 @@ void lvol_table_set(struct lvol_store *store, uint32_t cluster, uint32_t layer, 
 int lvol_table_commit(struct lvol_store *store);
 /* Writes empty tables for the groups that growing to `cluster_count` would add. */
 int lvol_table_extend(struct lvol_store *store, uint32_t cluster_count);
-/* Enters each cluster in its owner's map. */
-void lvol_table_load(struct lvol_store *store, struct lvol_findings *findings);
+/* Enters each cluster in its owner's map. Takes the bytes from `memory`, and stops below 0. */
+void lvol_table_load(struct lvol_store *store, struct lvol_findings *findings, int64_t *memory);
 
 /* space.c */
 enum lvol_state {

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "bdev/lvol/internal.h"
+#include "bdev/memory.h"
 
 void lvol_note_damage(struct lvol_findings *findings, const char *format, ...)
 {
@@ -97,6 +98,64 @@ static int load_header(struct lvol_store *store, const struct lvol_record **reco
     return 0;
 }
 
+/* For the owners, and the layers with empty maps. An impossible size will be left out. */
+static int64_t memory_to_start(const struct lvol_store *store, const struct lvol_record *records)
+{
+    uint64_t bytes =
+        store->catalog.cluster_count * (sizeof(*store->owners) + sizeof(*store->states));
+
+    for (uint32_t i = 0; i < store->catalog.record_count; i++) {
+        uint64_t clusters = records[i].size >> store->layout.shift;
+
+        if (clusters <= LVOL_VOLUME_CLUSTERS_MAX)
+            bytes += sizeof(struct lvol) + (clusters / LVOL_LEAF_ENTRIES + 1) * sizeof(uint32_t *);
+    }
+    return bytes;
+}
+
+static bool ancestor_has_leaf(const struct lvol *lvol, uint32_t number)
+{
+    while ((lvol = lvol->parent))
+        if (lvol_map_has_leaf(&lvol->map, number))
+            return true;
+    return false;
+}
+
+/* While each map holds only its layer's own clusters. */
+static uint64_t memory_to_inherit(struct lvol_store *store)
+{
+    uint64_t leaves = 0;
+
+    lvol_foreach (store, lvol) {
+        uint32_t own = 0;
+
+        lvol->leaves_at_load = lvol->parent ? lvol->parent->leaves_at_load : 0;
+        for (uint32_t number = 0; number < lvol->map.leaf_count; number++)
+            if (lvol_map_has_leaf(&lvol->map, number)) {
+                own++;
+                lvol->leaves_at_load += !ancestor_has_leaf(lvol, number);
+            }
+        leaves += lvol->leaves_at_load - own;
+    }
+    return leaves * LVOL_LEAF_BYTES;
+}
+
+static int refuse_for_memory(const struct lvol_store *store, struct error *error)
+{
+    return fail(error, -ENOMEM, "store '%s' on bdev '%s' needs more memory than is available",
+                store->catalog.name, store->base->name);
+}
+
+static int inherit_maps(struct lvol_store *store, struct error *error)
+{
+    if (memory_to_inherit(store) > available_memory_bytes())
+        return refuse_for_memory(store, error);
+    lvol_foreach (store, lvol)
+        if (lvol->parent)
+            lvol_map_inherit(&lvol->map, &lvol->parent->map);
+    return 0;
+}
+
 static int load_rest(struct lvol_store *store, const struct lvol_record *records,
                      struct lvol_findings *findings, struct error *error)
 {
@@ -112,14 +171,16 @@ static int load_rest(struct lvol_store *store, const struct lvol_record *records
         if (!store->salvaged)
             return 0;
     }
+
+    uint64_t available = available_memory_bytes();
+    int64_t memory = (int64_t)MIN(available, INT64_MAX) - memory_to_start(store, records);
+    if (memory < 0)
+        return refuse_for_memory(store, error);
     load_layers(store, records, store->catalog.record_count, findings);
     if (lvol_space_extend(store, 0, store->catalog.cluster_count) < 0)
-        return fail(error, -ENOMEM, "no memory is left for store '%s'", store->catalog.name);
-    lvol_table_load(store, findings);
-    lvol_foreach (store, lvol)
-        if (lvol->parent)
-            lvol_map_inherit(&lvol->map, &lvol->parent->map);
-    return 0;
+        return refuse_for_memory(store, error);
+    lvol_table_load(store, findings, &memory);
+    return memory < 0 ? refuse_for_memory(store, error) : 0;
 }
 
 int lvol_store_check(struct bdev *base, struct lvol_findings *findings, struct error *error)
@@ -231,7 +292,7 @@ int lvol_store_open(struct bdev *base, enum lvol_open_mode mode, struct lvol_sto
     if ((rc = load_header(store, &records, error)) < 0 ||
         (rc = check_identity(store, mode, error)) < 0 ||
         (rc = load_rest(store, records, &findings, error)) < 0 ||
-        (rc = judge(store, mode, &findings, error)) < 0 ||
+        (rc = judge(store, mode, &findings, error)) < 0 || (rc = inherit_maps(store, error)) < 0 ||
         (rc = lvol_store_publish(store, error)) < 0 || (rc = adopt(store, error)) < 0)
         lvol_store_close(store);
     else

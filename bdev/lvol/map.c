@@ -28,7 +28,7 @@ static uint32_t *leaf_to_change(struct lvol_map *map, uint32_t number)
 {
     ASSERT(number < map->leaf_count);
     if (!map->leaves[number])
-        store_release(&map->leaves[number], must_alloc(LVOL_LEAF_ENTRIES * sizeof(uint32_t)));
+        store_release(&map->leaves[number], must_alloc(LVOL_LEAF_BYTES));
     return map->leaves[number];
 }
 

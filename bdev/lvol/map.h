@@ -7,6 +7,7 @@
 #include "base/util.h"
 
 #define LVOL_LEAF_ENTRIES 1024U
+#define LVOL_LEAF_BYTES (LVOL_LEAF_ENTRIES * sizeof(uint32_t))
 /* In an entry: the cluster is the volume's own, and requests may go straight to it. */
 #define LVOL_IN_PLACE 0x80000000U
 
@@ -22,6 +23,11 @@ static inline uint32_t lvol_map_entry(const struct lvol_map *map, uint32_t index
     uint32_t *leaf = load_acquire(&leaves[index / LVOL_LEAF_ENTRIES]);
 
     return leaf ? load_acquire(&leaf[index % LVOL_LEAF_ENTRIES]) : 0;
+}
+
+static inline bool lvol_map_has_leaf(const struct lvol_map *map, uint32_t number)
+{
+    return number < map->leaf_count && map->leaves[number];
 }
 
 /* The entry without its flag, for any index. */

@@ -103,6 +103,7 @@ int lvol_table_extend(struct lvol_store *store, uint32_t cluster_count)
 struct reader {
     struct lvol_store *store;
     struct lvol_findings *findings;
+    int64_t memory;
     struct lookup {
         uint32_t id;
         struct lvol *lvol; /* NULL if that layer was deleted */
@@ -135,6 +136,8 @@ static void load_entry(struct reader *reader, uint32_t cluster, struct lvol_owne
             lvol_map_set(&lvol->map, owner.index, lvol_map_cluster(&lvol->map, owner.index));
         return;
     }
+    if (!lvol_map_has_leaf(&lvol->map, owner.index / LVOL_LEAF_ENTRIES))
+        reader->memory -= LVOL_LEAF_BYTES;
     lvol_map_set(&lvol->map, owner.index, lvol_own_entry(lvol, cluster));
     lvol->owned++;
     store->owners[cluster] = owner;
@@ -174,18 +177,20 @@ static void read_table(struct lvol_store *store, uint64_t offset)
             memset(store->buffer + at, 0, block);
 }
 
-void lvol_table_load(struct lvol_store *store, struct lvol_findings *findings)
+void lvol_table_load(struct lvol_store *store, struct lvol_findings *findings, int64_t *memory)
 {
     const struct lvol_layout *layout = &store->layout;
     const struct lvol_table_sector *sectors = (void *)store->buffer;
-    struct reader reader = {store, findings};
+    struct reader reader = {store, findings, *memory};
 
-    for (uint32_t group = 0; group < lvol_group_count(layout, store->catalog.cluster_count);
+    for (uint32_t group = 0;
+         reader.memory >= 0 && group < lvol_group_count(layout, store->catalog.cluster_count);
          group++) {
         uint32_t number = group * layout->table_sectors;
 
         read_table(store, lvol_sector_offset(layout, number));
-        for (uint32_t i = 0; i < layout->table_sectors; i++)
+        for (uint32_t i = 0; reader.memory >= 0 && i < layout->table_sectors; i++)
             load_sector(&reader, number + i, &sectors[i]);
     }
+    *memory = reader.memory;
 }

@@ -24,7 +24,8 @@ struct lvol {
     struct bdev_user importer; /* keeps all others off a partial image */
 
     /* With the store's lock. */
-    uint32_t owned; /* clusters */
+    uint32_t owned;          /* clusters */
+    uint32_t leaves_at_load; /* of its map, with those that it inherits */
     bool copying, marked;
     uint32_t copy_index, copy_floor; /* how far it is; the oldest layer to copy from */
 };

@@ -193,6 +193,39 @@ def test_a_new_flag_with_a_feature_for_writers_is_no_damage(rig):
     assert pool.contents("a") == b"a" * 62 * CLUSTER
 
 
+def test_a_store_whose_maps_outgrow_the_memory_is_checked_but_not_opened(rig):
+    """A snapshot has a cluster in each stretch, which each of its clones would have to map."""
+    stretches, clones = 62 * 64, 4000
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") > stretches * clones * 4096:
+        pytest.skip("this machine has the memory for it")
+    pool = Pool(rig, clusters=1)
+    reader = Reader(pool.path)
+    rig.file("base", 256 * MIB)
+    rig.rpc("bdev_uring_rescan", name="base")
+    pool.client.bdev_lvol_grow_lvstore("pool")
+    pool.detach()
+    for number in range(stretches // 62):
+        owners = b"".join(struct.pack("<II", 1, (62 * number + i) * 1024) for i in range(62))
+        sector = signed(owners + reader.uuid[:8] + struct.pack("<I", number))
+        patch(pool.path, reader.table_offset + 512 * number, sector)
+    with pool.path.open("rb") as file:
+        catalog = bytearray(os.pread(file.fileno(), 256, 8192))
+    for layer in range(1, clones + 2):
+        name, size = b"v%d" % layer, stretches * 1024 * CLUSTER
+        catalog += struct.pack("<IIQI28x16s64s", layer, layer > 1, size, 2, name, name)
+    struct.pack_into("<I", catalog, 12, clones + 1)
+    struct.pack_into("<I", catalog, 60, clones + 2)
+    struct.pack_into("<I", catalog, 8, crc32c(catalog[12:]))
+    for offset in reader.catalog_offsets:
+        patch(pool.path, offset, catalog)
+
+    findings = pool.client.bdev_lvol_check_lvstore(filename=pool.path)
+    assert (findings["damage_count"], findings["volumes"]) == (0, clones + 1)
+    pool.attach()
+    with refused(-errno.ENOMEM, "more memory"):
+        pool.client.bdev_examine("base", salvage=True)
+
+
 def test_salvage_serves_what_is_certain(rig):
     pool, reader = closed_pool(rig)
     patch(pool.path, reader.table_offset + 512, b"rot")
