@@ -79,7 +79,8 @@ enum lvol_detach {
 
 /*
  * The store's worker copies what the volume needs, while the caller may give up the control lock.
- * Finishing copies whatever is still missing, so anything may happen to the volume in between.
+ * Anything may happen to the volume in between. Finishing returns the worker's error, or copies the
+ * little that is missing. If that is much, the worker starts again: -EAGAIN, with no `error` set.
  */
 int lvol_detach_start(struct lvol *lvol, enum lvol_detach how, struct error *error);
 bool lvol_is_copying(const struct lvol *lvol);

@@ -28,6 +28,11 @@ static bool must_copy(const struct lvol *lvol, uint32_t cluster)
     return owner != lvol->record.id && owner >= lvol->copy_floor;
 }
 
+static uint32_t step_clusters(const struct lvol_store *store)
+{
+    return MIN(lvol_clusters_for(store, STEP_BYTES), LVOL_ROUND);
+}
+
 /* Returns 1 while there may be more to copy. */
 static int copy_step(struct lvol *lvol)
 {
@@ -35,8 +40,8 @@ static int copy_step(struct lvol *lvol)
     struct lvol_need needs[LVOL_ROUND];
     unsigned count = 0;
 
-    for (uint32_t cluster; count < LVOL_ROUND && lvol_offset_of(store, count) < STEP_BYTES &&
-                           (cluster = lvol_map_next(&lvol->map, &lvol->copy_index));
+    for (uint32_t cluster;
+         count < step_clusters(store) && (cluster = lvol_map_next(&lvol->map, &lvol->copy_index));
          lvol->copy_index++)
         if (must_copy(lvol, cluster))
             needs[count++] = (struct lvol_need){lvol, lvol->copy_index};
@@ -50,9 +55,10 @@ bool lvol_copy_some(struct lvol_store *store)
     lvol_foreach (store, lvol) {
         if (!lvol->copying)
             continue;
-        /* lvol_detach_finish() will meet any failure again, and report it. */
-        if (store->failed || lvol->record.flags & LVOL_HIDDEN || copy_step(lvol) <= 0)
-            store_relaxed(&lvol->copying, false);
+
+        int rc = store->failed || lvol->record.flags & LVOL_HIDDEN ? 0 : copy_step(lvol);
+        lvol->copy_error = MIN(rc, 0);
+        store_relaxed(&lvol->copying, rc > 0);
         return true;
     }
     return false;
@@ -63,18 +69,20 @@ bool lvol_is_copying(const struct lvol *lvol)
     return load_relaxed(&lvol->copying);
 }
 
+/* Returns how many clusters are to be copied. */
 static int plan(struct lvol *lvol, enum lvol_detach how, struct error *error)
 {
     const struct lvol_record *record = &lvol->record;
-    uint32_t needed = 0;
+    uint32_t copies = 0;
 
     rewind_copy(lvol, how);
+    lvol_map_foreach (&lvol->map, index, cluster)
+        copies += must_copy(lvol, cluster);
+
+    uint32_t needed = copies;
     if (how == LVOL_INFLATE && !(record->flags & (LVOL_THICK | LVOL_READ_ONLY)))
         needed = lvol_clusters_for(lvol->store, record->size) - lvol->owned;
-    else
-        lvol_map_foreach (&lvol->map, index, cluster)
-            needed += must_copy(lvol, cluster);
-    return lvol_check_space(lvol->store, needed, error);
+    return lvol_check_space(lvol->store, needed, error) ?: (int)copies;
 }
 
 int lvol_detach_start(struct lvol *lvol, enum lvol_detach how, struct error *error)
@@ -88,8 +96,9 @@ int lvol_detach_start(struct lvol *lvol, enum lvol_detach how, struct error *err
     if ((rc = lvol_check_whole(lvol, error)) < 0 || (rc = lvol_begin(lvol->store, error)) < 0)
         return rc;
     rc = plan(lvol, how, error);
-    store_relaxed(&lvol->copying, rc == 0);
-    return lvol_end(lvol->store, rc, error);
+    lvol->copy_error = 0;
+    store_relaxed(&lvol->copying, rc >= 0);
+    return lvol_end(lvol->store, MIN(rc, 0), error);
 }
 
 int lvol_detach_finish(struct lvol *lvol, enum lvol_detach how, struct error *error)
@@ -100,9 +109,17 @@ int lvol_detach_finish(struct lvol *lvol, enum lvol_detach how, struct error *er
     if (rc < 0)
         return rc;
     store_relaxed(&lvol->copying, false);
-    if ((rc = plan(lvol, how, error)) == 0)
-        while ((rc = copy_step(lvol)) > 0)
-            ;
+    rc = lvol->copy_error ?: plan(lvol, how, error);
+    if (lvol->copy_error == -ENOSPC)
+        error_format(error, rc, "store '%s' ran out of space while volume '%s' was being copied",
+                     store->catalog.name, lvol->record.name);
+    if (rc > (int)step_clusters(store)) {
+        store_relaxed(&lvol->copying, true);
+        lvol_end(store, 0, error);
+        return -EAGAIN;
+    }
+    while (rc > 0)
+        rc = copy_step(lvol);
     if (rc == 0) {
         lvol_set_parent(lvol, new_parent(lvol, how));
         if (how == LVOL_INFLATE)

@@ -27,6 +27,7 @@ struct lvol {
     uint32_t owned;          /* clusters */
     uint32_t leaves_at_load; /* of its map, with those that it inherits */
     bool copying, marked;
+    int copy_error;                  /* why the worker stopped */
     uint32_t copy_index, copy_floor; /* how far it is; the oldest layer to copy from */
 };
 

@@ -110,23 +110,50 @@ RPC_METHOD(bdev_lvol_set_read_only)
 }
 
 /* Other calls run while the worker copies, and may even delete the volume. */
+static struct lvol *wait_for_copy(struct lvol *lvol, struct error *error)
+{
+    char name[NAME_BYTES];
+
+    memcpy(name, lvol->bdev.name, sizeof(name));
+    while (lvol && lvol_is_copying(lvol)) {
+        uint64_t deadline = clock_ns() + COPY_POLL_NS;
+
+        if (!rpc_wait_for_change(deadline) && clock_ns() < deadline) {
+            error_format(error, -ECANCELED, "the daemon is stopping");
+            return NULL;
+        }
+        lvol = find_volume(name, error);
+    }
+    return lvol;
+}
+
+static uint32_t origin_id(const struct lvol *lvol)
+{
+    const struct lvol *origin = lvol_origin(lvol);
+
+    return origin ? origin->record.id : 0;
+}
+
 static json_t *detach(json_t *params, enum lvol_detach how, struct error *error)
 {
     struct lvol *lvol = parse_volume(params, error);
-    char name[NAME_BYTES];
+    int rc;
 
     if (!lvol || lvol_detach_start(lvol, how, error) < 0)
         return NULL;
-    memcpy(name, lvol->bdev.name, sizeof(name));
-    while (lvol_is_copying(lvol)) {
-        uint64_t deadline = clock_ns() + COPY_POLL_NS;
 
-        if (!rpc_wait_for_change(deadline) && clock_ns() < deadline)
-            return rpc_true_unless(fail(error, -ECANCELED, "the daemon is stopping"));
-        if (!(lvol = find_volume(name, error)))
+    uint32_t origin = origin_id(lvol);
+    do {
+        if (!(lvol = wait_for_copy(lvol, error)))
             return NULL;
-    }
-    return rpc_true_unless(lvol_detach_finish(lvol, how, error));
+        if (how == LVOL_DECOUPLE && origin_id(lvol) != origin)
+            return rpc_true_unless(fail(error, -ESTALE,
+                                        "the nearest snapshot of volume '%s' changed during the "
+                                        "copy, so it was not decoupled",
+                                        lvol->bdev.alias));
+        rc = lvol_detach_finish(lvol, how, error);
+    } while (rc == -EAGAIN && !error->code);
+    return rpc_true_unless(rc);
 }
 
 RPC_METHOD(bdev_lvol_inflate)

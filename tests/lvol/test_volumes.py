@@ -172,6 +172,53 @@ def test_other_calls_go_on_during_an_inflate(rig):
     assert pool.contents("vm") == data
 
 
+def test_an_inflate_that_cannot_read_fails_and_can_be_repeated(rig):
+    pool = Pool(rig, faulty=True)
+    pool.load("vm", data := os.urandom(CLUSTER))
+    pool.client.bdev_lvol_snapshot("pool/vm", "snap")
+    pool.fault.set(fail=["read"])
+    reads = pool.fault["read"]
+    with refused(-errno.EIO, "a request to bdev"):
+        pool.client.bdev_lvol_inflate("pool/vm")
+    assert pool.fault["read"] == reads + 1
+    pool.fault.release()
+    pool.client.bdev_lvol_inflate("pool/vm")
+    assert (pool.volumes()["vm"]["is_clone"], pool.contents("vm")) == (False, data)
+
+
+@pytest.mark.parametrize("method", ["inflate", "decouple_parent"])
+def test_a_snapshot_during_a_copy(rig, method):
+    """The snapshot has to come before the last of four steps, which may take several tries."""
+    clusters, client = 1024, rig.daemon.client
+    pool = Pool(rig, clusters=3 * clusters, faulty=True, clear_method="none")
+    uuid = client.bdev_lvol_start_import("pool", "golden", clusters * CLUSTER)
+    for cluster in range(clusters):
+        client.bdev_lvol_write(uuid, cluster * CLUSTER, b"g" * 512)
+    client.bdev_lvol_finish_import(uuid)
+    client.bdev_lvol_set_read_only(uuid)
+    with Client(rig.daemon.rpc_socket) as other, ThreadPoolExecutor() as threads:
+        for _ in range(20):
+            client.bdev_lvol_clone(uuid, "vm")
+            copy = threads.submit(getattr(other, f"bdev_lvol_{method}"), "pool/vm")
+            wait_until(lambda: pool.volumes()["vm"]["num_written_clusters"], "the first step")
+            client.bdev_lvol_snapshot("pool/vm", "snap")
+            copy.exception()
+            if pool.volumes()["snap"]["num_written_clusters"] < clusters:
+                break
+            client.bdev_lvol_delete("pool/vm")
+            client.bdev_lvol_delete("pool/snap")
+        else:
+            pytest.fail("the snapshot always came too late")
+    if method == "inflate":
+        copy.result()
+        volume = pool.volumes()["vm"]
+        assert (volume["is_clone"], volume["num_written_clusters"]) == (False, clusters)
+    else:
+        with refused(-errno.ESTALE, "not decoupled"):
+            copy.result()
+    assert client.bdev_lvol_read("pool/vm", 0, 512) == b"g" * 512
+
+
 def test_volume_and_store_grow_under_a_guest(rig):
     pool = Pool(rig, clusters=16)
     pool.create("vm", thin=False)
