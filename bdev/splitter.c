@@ -4,6 +4,7 @@
  * - Each height in a stack has its own pools. A piece may need pieces of the bdev below, and one
  *   shared pool could be used up by the waiting ones.
  * - A bdev may hold only a part of a pool, so that one that hangs does not starve the others.
+ * - Many can hang together, as the volumes of a store do. So each also has one piece of its own.
  */
 #include "bdev/splitter.h"
 
@@ -45,8 +46,9 @@ struct splitter_share {
     struct bdev *bdev;
     struct pool *pool;
     struct bdev_io_list waiting; /* requests with pieces still to be issued */
+    struct piece *spare;         /* its page is not touched until the pool runs dry */
     unsigned pieces, bounces;
-    bool starved;
+    bool starved, spare_taken;
     TAILQ_ENTRY(splitter_share) link;
 } CACHE_ALIGNED;
 
@@ -77,6 +79,24 @@ static void slot_give(struct slots *slots, void *slot)
 {
     *(void **)slot = slots->freed;
     slots->freed = slot;
+}
+
+static struct piece *piece_take(struct splitter_share *share)
+{
+    struct piece *piece = slot_take(&share->pool->pieces, sizeof(*piece), POOL_PIECES);
+
+    if (piece || share->spare_taken)
+        return piece;
+    share->spare_taken = true;
+    return share->spare;
+}
+
+static void piece_give(struct splitter_share *share, struct piece *piece)
+{
+    if (piece == share->spare)
+        share->spare_taken = false;
+    else
+        slot_give(&share->pool->pieces, piece);
 }
 
 static bool has_data(const struct bdev_io *io)
@@ -199,7 +219,7 @@ static bool issue_piece(struct splitter_share *share, struct bdev_io *parent)
 
     if (share->pieces == bdev->limits.max_pieces)
         return false;
-    struct piece *piece = slot_take(&share->pool->pieces, sizeof(*piece), POOL_PIECES);
+    struct piece *piece = piece_take(share);
     if (!piece)
         return false;
 
@@ -223,7 +243,7 @@ static bool issue_piece(struct splitter_share *share, struct bdev_io *parent)
     else if (!(io->length = borrow_buffers(piece, bdev, progress, wanted)))
         io->length = bounce_buffers(piece, progress, wanted);
     if (!io->length) {
-        slot_give(&share->pool->pieces, piece);
+        piece_give(share, piece);
         return false;
     }
 
@@ -290,7 +310,7 @@ static void piece_done(struct bdev_io *io)
         slot_give(&share->pool->bounces, piece->bounce);
         share->bounces--;
     }
-    slot_give(&share->pool->pieces, piece);
+    piece_give(share, piece);
     share->pieces--;
     drop_hold(parent);
     serve_shares(share);
@@ -338,6 +358,8 @@ void splitter_attach(struct bdev *bdev)
               limits->max_zeroes_bytes) &
              (bdev->block_size - 1)));
 
+    struct piece *spares = pages_alloc(reactor_count * sizeof(*spares));
+    ASSERT(spares);
     bdev->shares = must_alloc(reactor_count * sizeof(*bdev->shares));
     for (unsigned i = 0; i < reactor_count; i++) {
         struct pool *pool = &pools[i][bdev->height];
@@ -348,12 +370,14 @@ void splitter_attach(struct bdev *bdev)
             ASSERT(pool->pieces.memory && pool->bounces.memory);
             TAILQ_INIT(&pool->starved);
         }
-        bdev->shares[i] = (struct splitter_share){.bdev = bdev, .pool = pool};
+        bdev->shares[i] = (struct splitter_share){.bdev = bdev, .pool = pool, .spare = &spares[i]};
     }
 }
 
 void splitter_detach(struct bdev *bdev)
 {
+    if (bdev->shares)
+        pages_free(bdev->shares[0].spare, reactor_count * sizeof(struct piece));
     free(bdev->shares);
 }
 

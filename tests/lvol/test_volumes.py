@@ -219,6 +219,30 @@ def test_a_snapshot_during_a_copy(rig, method):
     assert client.bdev_lvol_read("pool/vm", 0, 512) == b"g" * 512
 
 
+def test_the_volumes_of_a_hung_store_do_not_starve_another_store(rig):
+    pool = Pool(rig, faulty=True)
+    pool.load("golden", b"g" * 4 * MIB)
+    pool.client.bdev_lvol_set_read_only("pool/golden")
+    # As high in its stack as the first, so that they share a pool of pieces.
+    rig.bdev("drive", size=8 * MIB)
+    pool.client.bdev_split_create("drive", 1)
+    pool.client.bdev_lvol_create_lvstore("drivep0", "other", cluster_sz=CLUSTER)
+    rig.export("well", pool.client.bdev_lvol_create("other", "well", 1))
+    well, hung = rig.connect("well"), []
+    for number in range(8):
+        pool.client.bdev_lvol_clone("pool/golden", f"vm{number}")
+        hung.append(pool.connect(f"vm{number}"))
+    pool.fault.set(hold=["read"])
+    reads = [
+        [disk.submit(Op.READ, sector(n + 1) - 1, read=1024) for n in range(32)] for disk in hung
+    ]
+    pool.fault.wait_held(512)
+    well.verify(sector(1) - 1, 2 * CLUSTER)
+    pool.fault.release()
+    for disk, requests in zip(hung, reads, strict=True):
+        disk.finish(requests)
+
+
 def test_volume_and_store_grow_under_a_guest(rig):
     pool = Pool(rig, clusters=16)
     pool.create("vm", thin=False)
