@@ -85,7 +85,7 @@ struct bdev {
     char alias[NAME_BYTES];       /* a second name, with a slash, or empty. It may change */
 
     /* Set by bdev_register(). */
-    bool has_limits;
+    bool has_limits, limits_buffers;
     bool was_opened;
     struct bdev_qos *qos;          /* NULL until it is first given a rate limit */
     struct bdev_stats *stats;      /* one for each reactor */
