@@ -274,7 +274,7 @@ static void destroy(struct bdev *bdev)
 
 const struct bdev_ops bdev_uring_cmd_ops = {"uring_cmd", "NVMe passthrough disk", submit, destroy};
 
-/* Linux 6.1 crashes when a controller is reset while we poll. That code has since been replaced. */
+/* Linux 6.1 can crash in bio_poll() when we poll. That code has since been replaced. */
 static bool kernel_polls_safely(void)
 {
     struct utsname system;

@@ -233,14 +233,15 @@ def test_passthrough(lab):
             lab.rpc("bdev_uring_cmd_create", name="odd", filename=paths[2])
 
         lab.rpc("bdev_uring_cmd_create", name="small", filename=paths[0])
-        lab.rpc("bdev_uring_cmd_create", name="large", filename=paths[1], poll=True)
+        lab.rpc("bdev_uring_cmd_create", name="large", filename=paths[1], poll=False)
+        # Polling is not forced: it can crash older kernels.
         release = [int(number) for number in lab.guest.run("uname -r").stdout.split(".")[:2]]
         assert [
             (bdev["block_size"], bdev["driver_specific"]["uring_cmd"]["polled"])
             for bdev in lab.rpc("bdev_get_bdevs")
-        ] == [(512, release >= [6, 8]), (4096, True)]
+        ] == [(512, release >= [6, 8]), (4096, False)]
         saved = lab.rpc("framework_get_config", name="bdev")
-        assert [call["params"].get("poll") for call in saved] == [None, True]
+        assert [call["params"].get("poll") for call in saved] == [None, False]
         with refused(-errno.EBUSY, "locked"):
             lab.rpc("bdev_uring_cmd_create", name="again", filename=paths[0])
         assert "is in use" in lab.cli("bind", KERNELS, check=False).stderr
