@@ -32,12 +32,17 @@ void bdev_complete(struct bdev_io *io, int status)
     ended.end = &io->next;
 }
 
-void bdev_io_admitted(struct bdev *bdev, struct bdev_io *io)
+static ALWAYS_INLINE void admit(struct bdev *bdev, struct bdev_io *io)
 {
     if (bdev->has_limits && unlikely(!splitter_fits(bdev, io)))
         splitter_submit(bdev, io);
     else
         bdev->ops->submit(bdev, io);
+}
+
+void bdev_io_admitted(struct bdev *bdev, struct bdev_io *io)
+{
+    admit(bdev, io);
 }
 
 static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io)
@@ -56,7 +61,7 @@ static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io)
     else if (qos)
         gate_submit(&qos->gates[reactor_self->index], io);
     else
-        bdev_io_admitted(bdev, io);
+        admit(bdev, io);
 }
 
 void bdev_submit(struct bdev *bdev, struct bdev_io *io)

@@ -116,7 +116,7 @@ static uint64_t piece_limit(const struct bdev_limits *limits, enum bdev_op op, u
     return bytes;
 }
 
-bool splitter_fits(const struct bdev *bdev, const struct bdev_io *io)
+bool splitter_fits_fully(const struct bdev *bdev, const struct bdev_io *io)
 {
     const struct bdev_limits *limits = &bdev->limits;
     uintptr_t addresses = 0, lengths = 0, joints = 0;
@@ -125,8 +125,6 @@ bool splitter_fits(const struct bdev *bdev, const struct bdev_io *io)
         return false;
     if (!has_data(io))
         return io->op != BDEV_WRITE_ZEROES || !limits->zeroes_by_writing;
-    if (!bdev->limits_buffers)
-        return true;
     for (unsigned i = 0; i < io->iov_count; i++) {
         addresses |= (uintptr_t)io->iov[i].iov_base;
         lengths |= io->iov[i].iov_len;
@@ -347,7 +345,7 @@ void splitter_attach(struct bdev *bdev)
         limits->max_discard_bytes || limits->max_zeroes_bytes || limits->zeroes_by_writing;
     if (!bdev->has_limits)
         return;
-    bdev->limits_buffers = limits->max_segments || limits->address_alignment ||
+    bdev->limits_buffers = limits->needs_dma || limits->max_segments || limits->address_alignment ||
                            limits->length_alignment || limits->joint_alignment;
     limits->max_transfer_bytes = limits->max_transfer_bytes ?: GIB;
     limits->max_pieces = MIN(limits->max_pieces ?: SHARE_PIECES, SHARE_PIECES);

@@ -14,10 +14,19 @@ void splitter_attach(struct bdev *bdev);
 void splitter_detach(struct bdev *bdev);
 
 /* On a reactor. */
-bool splitter_fits(const struct bdev *bdev, const struct bdev_io *io);
+bool splitter_fits_fully(const struct bdev *bdev, const struct bdev_io *io);
 void splitter_submit(struct bdev *bdev, struct bdev_io *io);
 /*
  * For a bdev with `needs_dma` that finds a buffer without a DMA address: takes the request back,
  * to be bounced. False for a request that is already a piece.
  */
 bool splitter_bounce(struct bdev *bdev, struct bdev_io *io);
+
+static ALWAYS_INLINE bool splitter_fits(const struct bdev *bdev, const struct bdev_io *io)
+{
+    if (io->op > BDEV_WRITE || bdev->limits_buffers)
+        return splitter_fits_fully(bdev, io);
+    /* Within a boundary, the first and last bytes differ only in lower bits. 0 masks out all. */
+    return io->length <= bdev->limits.max_transfer_bytes &&
+           !((io->offset ^ (io->offset + io->length - 1)) & -(uint64_t)bdev->limits.boundary_bytes);
+}
