@@ -89,8 +89,9 @@ test-build: ## Build all that the tests run, with and without sanitizers
 		build/tsan/ringwayd-test
 
 $(VENV)/.ready: python/pyproject.toml tests/requirements.txt
+	@scripts/install-packages build test
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable python --requirement tests/requirements.txt
+	$(VENV)/bin/pip install --quiet --editable 'python[bench,libvirt]' --requirement tests/requirements.txt
 	@touch $@
 
 demo: ## Boot a QEMU guest on a Ringway disk and verify I/O in it
@@ -115,7 +116,7 @@ $(BUILD)/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(FUZZED)
 	@$(LINK) -fsanitize=fuzzer -Wl,--wrap=rpc_call,--wrap=kill \
 		-Wl,--wrap=bdev_aio_create,--wrap=bdev_uring_create $(filter-out -lrte_%,$(DAEMON_LIBS))
 
-.PHONY: fuzz fuzz-build fuzz-programs test-slow slow-build
+.PHONY: fuzz fuzz-build fuzz-programs test-slow test-versions slow-build
 fuzz-programs: $(FUZZERS)
 
 test-build: fuzz-build
@@ -128,7 +129,9 @@ fuzz: fuzz-build ## Fuzz the parsers for FUZZ_SECONDS: all at once, or FUZZ_TARG
 	@PYTHONPATH=tests python3 -m fuzz.run --seconds $(FUZZ_SECONDS) \
 		$(if $(FUZZ_JOBS),--jobs $(FUZZ_JOBS)) $(FUZZ_TARGETS)
 
-test-slow: ## As root: test with DPDK 24.11 and QEMU 10, in a Debian 13 root
+test-slow: test-versions ## As root: the tests that need whole systems
+
+test-versions: ## As root: test with DPDK 24.11 and QEMU 10, in a Debian 13 root
 	@WERROR='$(WERROR)' tests/slow/run $(PYTEST_ARGS)
 
 slow-build:
@@ -166,5 +169,8 @@ format: $(VENV)/.ready ## Format the C and Python sources
 
 clean: ## Remove all that was built
 	rm -rf build
+
+# Packages, and the tests that need whole systems, keep their targets beside their files.
+include $(wildcard */*.mk tests/*/*.mk)
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

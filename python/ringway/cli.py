@@ -1,26 +1,33 @@
 """The `ringway` command."""
 
-import json
+import importlib
 import math
-import sys
-from difflib import get_close_matches
-from typing import Any, NoReturn
+import pkgutil
+from typing import Any
 
 import click
 
+from ringway import commands
 from ringway.client import Client
-from ringway.commands.nvme import nvme
-from ringway.commands.volume import volume
 from ringway.connection import DEFAULT_SOCKET, DEFAULT_TIMEOUT, SOCKET_VARIABLE
-from ringway.errors import RingwayError, RpcError
+from ringway.errors import RingwayError
 
-METHOD_NOT_FOUND = -32601
 MAX_TIMEOUT = 1_000_000
-EXAMPLE = """'{"name": "disk0"}'"""
 
 
 class _Verbs(click.Group):
-    """Turns any verb's RingwayError into a message and exit status 1."""
+    """Loads a verb when it is used. Turns its RingwayError into a message and exit status 1."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        modules = (module.name for module in pkgutil.iter_modules(commands.__path__))
+        return sorted(name.replace("_", "-") for name in modules if not name.startswith("_"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        name = cmd_name.replace("-", "_")
+        verb: click.Command = getattr(importlib.import_module(f"{commands.__name__}.{name}"), name)
+        return verb
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -52,71 +59,3 @@ def main(ctx: click.Context, socket: str | None, timeout: float) -> None:
     if math.isnan(timeout):
         raise click.BadParameter("give a number of seconds", param_hint="--timeout")
     ctx.obj = ctx.with_resource(Client(socket, timeout))
-
-
-main.add_command(nvme)
-main.add_command(volume)
-
-
-@main.command()
-@click.argument("method")
-@click.argument("params", metavar="[JSON]", default="{}")
-@click.pass_obj
-def rpc(client: Client, method: str, params: str) -> None:
-    """Call METHOD, and print its result as JSON.
-
-    JSON is an object of parameters, or - to read one from standard input. For example:
-
-    \b
-      ringway rpc rpc_get_methods
-      ringway rpc bdev_get_bdevs '{"name": "disk0"}'
-    """
-    try:
-        result = client.call(method, **_parse_params(params))
-    except RpcError as error:
-        if error.code != METHOD_NOT_FOUND:
-            raise
-        raise click.ClickException(f"{error}\n{_method_advice(client, method)}") from error
-    click.echo(json.dumps(result, indent=2))
-
-
-def _parse_params(argument: str) -> dict[str, Any]:
-    try:
-        params = json.loads(
-            sys.stdin.buffer.read() if argument == "-" else argument,
-            object_pairs_hook=_without_repeats,
-            parse_constant=_finite,
-            parse_float=_finite,
-        )
-    except (ValueError, RecursionError) as error:
-        _refuse_params(str(error))
-    if not isinstance(params, dict):
-        _refuse_params("it is not an object")
-    return params
-
-
-def _refuse_params(cause: str) -> NoReturn:
-    raise click.BadParameter(
-        f"{cause}. Give one object, quoted for the shell: {EXAMPLE}", param_hint="JSON"
-    )
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = {}
-    for name, value in pairs:
-        if name in members:
-            raise ValueError(f'"{name}" is given twice')
-        members[name] = value
-    return members
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
-
-
-def _method_advice(client: Client, method: str) -> str:
-    advice = "`ringway rpc rpc_get_methods` lists the methods."
-    near = get_close_matches(method, client.rpc_get_methods(), n=1)
-    return f"Did you mean {near[0]}? {advice}" if near and near[0] != method else advice
