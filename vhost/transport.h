@@ -15,6 +15,7 @@ void transport_close(struct vhost_controller *controller);
 struct session_summary {
     int id;
     unsigned running_queues;
+    pid_t pid; /* of the process that connected; 0 if it is outside our PID namespace */
 };
 
 /* Does not wait for a session that is draining. */

@@ -70,9 +70,9 @@ static json_t *describe_sessions(const struct vhost_controller *controller)
     json_t *list = json_array();
 
     for (unsigned i = 0; i < count; i++)
-        json_array_append_new(list, json_pack("{si sb si}", "vid", sessions[i].id, "started",
+        json_array_append_new(list, json_pack("{si sb si si}", "vid", sessions[i].id, "started",
                                               sessions[i].running_queues > 0, "running_queues",
-                                              sessions[i].running_queues));
+                                              sessions[i].running_queues, "pid", sessions[i].pid));
     return list;
 }
 

@@ -11,6 +11,7 @@
 struct connection {
     struct vhost_session session; /* its id is the library's */
     int socket;                   /* the library's */
+    pid_t pid;                    /* the front end's; fixed before it is listed */
     struct vhost_message message; /* the one being handled, as it arrived */
     uint64_t memory_tables;
 

@@ -80,6 +80,14 @@ static int find_socket(const char *path)
     return -1;
 }
 
+static pid_t peer_of(int socket)
+{
+    struct ucred peer = {0};
+
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)});
+    return peer.pid;
+}
+
 /* The controller lives meanwhile: rte_vhost_driver_unregister() waits for its callbacks. */
 static int on_connect(int id)
 {
@@ -104,11 +112,12 @@ static int on_connect(int id)
         return -1;
     }
 
+    connection->socket = find_socket(controller->path);
+    connection->pid = peer_of(connection->socket);
     pthread_mutex_lock(&table_lock);
     store_relaxed(&connections[id], connection);
     counter_add(&connection_count, 1);
     pthread_mutex_unlock(&table_lock);
-    connection->socket = find_socket(controller->path);
     rte_vhost_extern_callback_register(id, &hooks, NULL);
     log_limited(LOG_LEVEL_INFO, "controller '%s': a front end has connected", controller->name);
     return 0;
@@ -206,8 +215,8 @@ unsigned transport_list_sessions(const struct vhost_controller *controller,
     pthread_mutex_lock(&table_lock);
     for (int id = 0; id < LIBRARY_DEVICES_MAX && count < CONTROLLER_SESSIONS_MAX; id++)
         if (connections[id] && connections[id]->session.controller == controller)
-            sessions[count++] =
-                (struct session_summary){id, load_relaxed(&connections[id]->session.running_count)};
+            sessions[count++] = (struct session_summary){
+                id, load_relaxed(&connections[id]->session.running_count), connections[id]->pid};
     pthread_mutex_unlock(&table_lock);
     return count;
 }
