@@ -165,8 +165,13 @@ static int tick(struct load *load, struct error *error)
     struct epoll_event event;
 
     if (epoll_wait(load->sockets_epoll, &event, 1, 0) > 0) {
-        const struct vm *vm = event.data.ptr;
-        return fail(error, -ECONNRESET, "%s: the target disconnected", vm->path);
+        struct vm *vm = event.data.ptr;
+
+        if (!load->options->reconnect)
+            return fail(error, -ECONNRESET, "%s: the target disconnected", vm->path);
+        if (vm_reconnect(vm, load->options, error) < 0)
+            return blame(error, vm->path);
+        return watch(load->sockets_epoll, vm->frontend.fd, EPOLLRDHUP, vm, error);
     }
     if (!load->reading_back)
         follow_schedule(load);

@@ -218,24 +218,21 @@ int frontend_set_features(struct frontend *frontend, uint64_t features, struct e
     return set_u64(frontend, SET_FEATURES, features | FEATURE_PROTOCOL, NO_FD, error);
 }
 
-int frontend_share_inflight(struct frontend *frontend, unsigned queues, unsigned ring_size,
-                            struct error *error)
+int frontend_share_inflight(struct frontend *frontend, struct inflight_record *record,
+                            unsigned queues, unsigned ring_size, struct error *error)
 {
-    struct {
-        uint64_t mmap_size, mmap_offset;
-        uint16_t queues, ring_size;
-        uint32_t padding;
-    } record = {.queues = queues, .ring_size = ring_size};
-    int fd = NO_FD;
+    int rc = 0;
 
-    int rc = exchange(frontend, GET_INFLIGHT_FD, &record, sizeof(record), &fd, error);
-    if (rc == 0 && (fd == NO_FD || !record.mmap_size))
+    if (record->fd == NO_FD) {
+        *record = (struct inflight_record){NO_FD, {.queues = queues, .ring_size = ring_size}};
+        rc = exchange(frontend, GET_INFLIGHT_FD, &record->layout, sizeof(record->layout),
+                      &record->fd, error);
+    }
+    if (rc == 0 && (record->fd == NO_FD || !record->layout.mmap_size))
         rc = fail(error, -EPROTO, "the target made no in-flight record; try --no-inflight");
-    if (rc == 0)
-        rc = send_message(frontend, SET_INFLIGHT_FD, 0, &record, sizeof(record), fd, error);
-    if (fd != NO_FD)
-        close(fd);
-    return rc;
+    return rc < 0 ? rc
+                  : send_message(frontend, SET_INFLIGHT_FD, 0, &record->layout,
+                                 sizeof(record->layout), record->fd, error);
 }
 
 int frontend_set_memory(struct frontend *frontend, const struct guest_memory *memory,

@@ -22,6 +22,16 @@ struct frontend {
     uint64_t max_queues;
 };
 
+/* The target's record of the requests in flight, which the front end keeps across connections. */
+struct inflight_record {
+    int fd; /* -1 until the target has made it */
+    struct {
+        uint64_t mmap_size, mmap_offset;
+        uint16_t queues, ring_size;
+        uint32_t padding;
+    } layout;
+};
+
 struct frontend_ring {
     unsigned index;
     unsigned size;
@@ -40,9 +50,9 @@ int frontend_negotiate(struct frontend *frontend, uint64_t protocol_features, st
 int frontend_get_config(struct frontend *frontend, void *config, size_t bytes, struct error *error);
 int frontend_set_features(struct frontend *frontend, uint64_t features, struct error *error);
 
-/* Has the target make an in-flight record, and hands it back. Set the features first. */
-int frontend_share_inflight(struct frontend *frontend, unsigned queues, unsigned ring_size,
-                            struct error *error);
+/* Hands the record to the target, which first makes it if need be. Set the features first. */
+int frontend_share_inflight(struct frontend *frontend, struct inflight_record *record,
+                            unsigned queues, unsigned ring_size, struct error *error);
 
 int frontend_set_memory(struct frontend *frontend, const struct guest_memory *memory,
                         struct error *error);

@@ -85,6 +85,8 @@ static const struct flag flags[] = {
     {"no-indirect", 0, COMMAND_VHOST, VALUE_NONE, FIELD(no_indirect), 0, 0,
      "direct chains, not indirect descriptors"},
     {"no-event-idx", 0, COMMAND_VHOST, VALUE_NONE, FIELD(no_event_idx), 0, 0, "decline EVENT_IDX"},
+    {"reconnect", 0, COMMAND_VHOST, VALUE_NONE, FIELD(reconnect), 0, 0,
+     "ride through restarts of the target"},
     {"no-inflight", 0, COMMAND_VHOST, VALUE_NONE, FIELD(no_inflight), 0, 0,
      "decline the in-flight record"},
     {"interrupts", 0, COMMAND_VHOST, VALUE_NONE, FIELD(interrupts), 0, 0,

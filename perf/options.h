@@ -50,6 +50,7 @@ struct options {
     bool no_indirect;
     bool no_event_idx;
     bool no_inflight;
+    bool reconnect;
     bool interrupts;
     bool hugepages;
     bool scsi;

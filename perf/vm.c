@@ -4,8 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
 
 #define PAGE_BYTES 4096
+#define RECONNECT_PAUSE_US 20000
 /* CPUs fetch lines in pairs, so what the two sides write is kept a pair apart. */
 #define AREA_ALIGNMENT (2 * CACHE_LINE)
 
@@ -154,6 +158,8 @@ static int choose_ring_features(struct vm *vm, const struct options *options, ui
                     "the target offers no indirect descriptors; try --no-indirect");
     vm->event_idx = !options->no_event_idx && (offered & BIT(VIRTIO_RING_F_EVENT_IDX));
     vm->inflight = vm->frontend.protocol_features & BIT(PROTOCOL_INFLIGHT_SHMFD);
+    if (options->reconnect && !vm->inflight)
+        return fail(error, -ENOTSUP, "--reconnect needs an in-flight record, and there is none");
     *features = BIT(VIRTIO_F_VERSION_1) | (options->packed ? BIT(VIRTIO_F_RING_PACKED) : 0) |
                 (options->no_indirect ? 0 : BIT(VIRTIO_RING_F_INDIRECT_DESC)) |
                 (vm->event_idx ? BIT(VIRTIO_RING_F_EVENT_IDX) : 0);
@@ -166,11 +172,13 @@ static int hand_over_queues(struct vm *vm, const struct options *options, uint64
     struct frontend *frontend = &vm->frontend;
     int rc = 0;
 
+    vm->features = features;
     /* As QEMU does: the features come twice, since they decide the record's format. */
     if (vm->inflight)
         rc = frontend_set_features(frontend, features, error);
     if (rc == 0 && vm->inflight)
-        rc = frontend_share_inflight(frontend, vm->ring_count, options->ring_size, error);
+        rc = frontend_share_inflight(frontend, &vm->record, vm->ring_count, options->ring_size,
+                                     error);
     if (rc == 0)
         rc = frontend_set_features(frontend, features, error);
     if (rc == 0)
@@ -180,7 +188,8 @@ static int hand_over_queues(struct vm *vm, const struct options *options, uint64
         struct frontend_ring ring = {
             .index = index_on_device(vm, options, i),
             .size = options->ring_size,
-            .base = options->packed ? PACKED_INITIAL_BASE : 0,
+            /* After a reconnect, a packed ring's place is in the in-flight record alone. */
+            .base = options->packed ? PACKED_INITIAL_BASE : load_relaxed(&queue->split.used->idx),
             .areas = queue->areas,
             .kick_fd = queue->kick_fd,
             .call_fd = queue->call_fd,
@@ -196,6 +205,7 @@ int vm_connect(struct vm *vm, const struct options *options, unsigned index, str
 {
     vm->path = options->operands[index];
     vm->index = index;
+    vm->record.fd = -1;
     return frontend_connect(&vm->frontend, vm->path, options->timeout_seconds, error);
 }
 
@@ -224,6 +234,36 @@ int vm_start(struct vm *vm, const struct options *options, struct error *error)
     return rc < 0 ? rc : create_workloads(vm, options, &layout, &geometry, error);
 }
 
+static int resume(struct vm *vm, const struct options *options, struct error *error)
+{
+    frontend_close(&vm->frontend);
+    int rc = frontend_connect(&vm->frontend, vm->path, options->timeout_seconds, error);
+    if (rc == 0)
+        rc = frontend_negotiate(&vm->frontend, BIT(PROTOCOL_CONFIG) | BIT(PROTOCOL_INFLIGHT_SHMFD),
+                                error);
+    if (rc == 0 && (vm->features & ~vm->frontend.offered_features))
+        rc = fail(error, -ENOTSUP, "the target has come back with fewer features");
+    return rc < 0 ? rc : hand_over_queues(vm, options, vm->features, error);
+}
+
+int vm_reconnect(struct vm *vm, const struct options *options, struct error *error)
+{
+    uint64_t deadline = clock_ticks() + ticks_from_ns((uint64_t)(options->timeout_seconds * 1e9));
+    int rc;
+
+    /* A socket has its group and mode only a moment after it appears. */
+    while ((rc = resume(vm, options, error)) == -ENOENT || rc == -ECONNREFUSED ||
+           rc == -ECONNRESET || rc == -EACCES) {
+        if (clock_ticks() > deadline)
+            return fail(error, -ETIMEDOUT, "the target disconnected, and did not come back: %s",
+                        strerror(-rc));
+        usleep(RECONNECT_PAUSE_US);
+    }
+    for (unsigned i = 0; rc == 0 && i < vm->queue_count; i++)
+        eventfd_write(vm->queues[i].kick_fd, 1);
+    return rc;
+}
+
 int vm_stop(struct vm *vm, const struct options *options, struct error *error)
 {
     for (unsigned i = 0; i < vm->ring_count; i++) {
@@ -239,6 +279,7 @@ int vm_stop(struct vm *vm, const struct options *options, struct error *error)
 void vm_destroy(struct vm *vm)
 {
     frontend_close(&vm->frontend);
+    close_fd(&vm->record.fd);
     for (unsigned i = 0; i < vm->ring_count; i++) {
         struct queue *queue = &vm->queues[i];
         close_fd(&queue->kick_fd);

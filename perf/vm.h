@@ -42,6 +42,8 @@ struct vm {
     const char *path;
     unsigned index;
     struct frontend frontend;
+    uint64_t features;
+    struct inflight_record record;
     struct guest_memory memory;
     struct queue *queues;
     unsigned queue_count; /* of those that carry requests */
@@ -56,6 +58,9 @@ int vm_connect(struct vm *vm, const struct options *options, unsigned index, str
 
 /* Negotiates, and starts the queues, empty and with their interrupts off. */
 int vm_start(struct vm *vm, const struct options *options, struct error *error);
+
+/* Waits for a target that has gone, for up to --timeout, and hands it the queues as they are. */
+int vm_reconnect(struct vm *vm, const struct options *options, struct error *error);
 
 /* With nothing in flight. Fails if the target has completed anything more. */
 int vm_stop(struct vm *vm, const struct options *options, struct error *error);
