@@ -73,13 +73,14 @@ void save_bdevs(json_t *calls)
     struct bdev *bdev;
 
     save_examine_options(calls);
+    /* First: one that does not fit its base would fail if it came after it, instead of waiting. */
+    save_pending_splits(calls);
     save_nvme_drives(calls);
     bdev_foreach (bdev) {
         if (kind_of(bdev)->save)
             kind_of(bdev)->save(bdev, calls);
         save_examine(bdev, calls);
     }
-    save_pending_splits(calls);
     save_limits(calls);
 }
 

@@ -203,3 +203,16 @@ def test_file_that_is_no_configuration_is_refused(start_daemon, tmp_path, text):
     if text is not None:
         path.write_text(text)
     assert str(path) in start_daemon("-c", path, start=False).refusal()
+
+
+def test_a_split_that_waits_for_a_larger_base_is_saved_so_that_it_loads(start_daemon, tmp_path):
+    first = start_daemon(*ONE_CORE).client
+    first.call("bdev_split_create", base_bdev="small", split_count=6, split_size_mb=1)
+    first.call("bdev_null_create", name="small", num_blocks=8192, block_size=512)
+    saved = first.call("framework_get_config", name="bdev")
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": saved}]}))
+
+    second = start_daemon(*ONE_CORE, "-c", path).client
+    assert [bdev["name"] for bdev in second.bdev_get_bdevs()] == ["small"]
+    assert second.call("framework_get_config", name="bdev") == saved
