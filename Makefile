@@ -5,6 +5,7 @@ CFLAGS ?= -O2 -g -flto=auto
 WERROR ?=
 PYTEST_ARGS ?=
 JOBS := $(shell nproc)
+TEST_JOBS ?= $(shell echo $$(($(JOBS) < 4 ? $(JOBS) : 4)))
 
 VENV := build/venv
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
@@ -102,7 +103,7 @@ demo: ## Boot a QEMU guest on a Ringway disk and verify I/O in it
 test: ## Run the C unit tests and pytest, with real guests and sanitizers
 	@scripts/install-packages build guest test
 	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
-	$(VENV)/bin/pytest $(PYTEST_ARGS)
+	$(VENV)/bin/pytest --numprocesses $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
 
 FUZZ_SECONDS ?= 600
 FUZZ_CFLAGS ?= $(SANITIZE) -fsanitize=fuzzer-no-link

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from support.memory import MIB
-from support.rig import CPUS, INVALID_PARAMS, KINDS, refused
+from support.rig import CORE, INVALID_PARAMS, KINDS, refused
 
 UUID = "1b4e28ba-2fa1-41d2-883f-0016d3cca427"
 NULL = {"name": "new", "num_blocks": 8, "block_size": 512}
@@ -57,9 +57,9 @@ def test_method_of_another_kind_leaves_a_bdev_alone(rig):
 
 
 def test_controller_is_described(rig):
-    rig.serve(readonly=True, cpumask=f"[{CPUS[-1]}]")
+    rig.serve(readonly=True, cpumask=f"[{CORE}]")
     controller = rig.controller()
-    expected = {"ctrlr": "vm0", "cpumask": hex(1 << CPUS[-1]), "sessions": []}
+    expected = {"ctrlr": "vm0", "cpumask": hex(1 << CORE), "sessions": []}
     expected |= {"delay_base_us": 0, "iops_threshold": 60000}
     expected |= {"socket": str(rig.daemon.socket("vm0"))}
     assert {key: controller[key] for key in expected} == expected
@@ -172,4 +172,4 @@ def test_subsystems_come_after_what_they_depend_on(rig):
 
 
 def test_reactors_follow_the_mask(rig):
-    assert [r["lcore"] for r in rig.rpc("framework_get_reactors")["reactors"]] == [CPUS[-1]]
+    assert [r["lcore"] for r in rig.rpc("framework_get_reactors")["reactors"]] == [CORE]

@@ -1,5 +1,6 @@
 """Things of the host that tests borrow. Each skips the test where it cannot be had."""
 
+import fcntl
 import os
 import subprocess
 from contextlib import contextmanager
@@ -79,12 +80,18 @@ def device_writes_in_flight(device):
 def spare_hugepages(count):
     """Let the kernel make `count` more hugepages on demand. The reserved pool stays as it is."""
     limit = Path("/proc/sys/vm/nr_overcommit_hugepages")
+
+    def add(pages):
+        # Tests in other processes change it too.
+        with limit.open() as locked:
+            fcntl.flock(locked, fcntl.LOCK_EX)
+            limit.write_text(str(int(locked.read()) + pages))
+
     try:
-        before = int(limit.read_text())
-        limit.write_text(str(before + count))
+        add(count)
     except OSError as error:
         pytest.skip(f"cannot allow hugepages: {error}")
     try:
         yield
     finally:
-        limit.write_text(str(before))
+        add(-count)

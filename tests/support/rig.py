@@ -14,7 +14,9 @@ INVALID_PARAMS = -32602
 FILE_KINDS = ("uring", "aio")
 KINDS = {"Null disk": "null", "Malloc disk": "malloc", "URING bdev": "uring", "AIO disk": "aio"}
 CPUS = sorted(os.sched_getaffinity(0))
-ONE_CORE = ("-m", f"[{CPUS[-1]}]")
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+CORE = CPUS[-1 - _WORKER % len(CPUS)]
+ONE_CORE = ("-m", f"[{CORE}]")
 
 
 @contextmanager
@@ -33,6 +35,8 @@ class Fault:
     def __init__(self, daemon, name, base):
         self.daemon, self.name = daemon, name
         daemon.rpc("test_fault_create", name=name, base_bdev=base)
+        # The daemon has looked for a volume store on it.
+        self._probe_reads = daemon.rpc("test_fault_get", name=name)["read"]
 
     def set(self, **lists):
         self.daemon.rpc("test_fault_set", name=self.name, **lists)
@@ -41,7 +45,8 @@ class Fault:
         self.set(hold=[], fail=[])
 
     def __getitem__(self, counter):
-        return self.daemon.rpc("test_fault_get", name=self.name)[counter]
+        count = self.daemon.rpc("test_fault_get", name=self.name)[counter]
+        return count - self._probe_reads if counter == "read" else count
 
     def wait_held(self, count):
         wait_until(lambda: self["held"] == count, f"{count} requests to be held")
