@@ -28,8 +28,9 @@ void bdevs_start(void)
 
 void bdevs_stop(void)
 {
+    /* The oldest is on no other. A layer's bdevs are the layer's to remove, when its base goes. */
     while (!TAILQ_EMPTY(&bdevs))
-        bdev_remove(TAILQ_LAST(&bdevs, bdev_list));
+        bdev_remove(TAILQ_FIRST(&bdevs));
     nvme_drives_detach_all();
     qos_groups_clear();
     splitter_stop();

@@ -110,3 +110,11 @@ def test_served_device_cannot_be_taken_by_another(rig, kind):
         # This is the claim that mount and mkfs make.
         with pytest.raises(OSError, match="busy"):
             os.open(device, os.O_RDONLY | os.O_EXCL)
+
+
+def test_stopping_with_a_bdev_between_a_base_and_its_parts(start_rig):
+    rig = start_rig()
+    for name in ("base", "between"):
+        rig.bdev(name)
+    assert rig.rpc("bdev_split_create", base_bdev="base", split_count=2) == ["basep0", "basep1"]
+    rig.daemon.stop()
