@@ -9,7 +9,7 @@ import click
 
 from ringway import commands
 from ringway.client import Client
-from ringway.connection import DEFAULT_SOCKET, DEFAULT_TIMEOUT, SOCKET_VARIABLE
+from ringway.connection import DEFAULT_SOCKET, DEFAULT_TIMEOUT, SERVICE_SOCKET, SOCKET_VARIABLE
 from ringway.errors import RingwayError
 
 MAX_TIMEOUT = 1_000_000
@@ -41,7 +41,8 @@ class _Verbs(click.Group):
     "-s",
     "--socket",
     metavar="SOCKET",
-    help=f"The daemon's RPC socket.  [default: ${SOCKET_VARIABLE}, or {DEFAULT_SOCKET}]",
+    help="The daemon's RPC socket.  "
+    f"[default: ${SOCKET_VARIABLE}, {SERVICE_SOCKET} or {DEFAULT_SOCKET}]",
 )
 @click.option(
     "-t",

@@ -4,12 +4,14 @@ import errno
 import json
 import os
 import socket
+import struct
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringway.errors import RpcError, TransportError
 
+SERVICE_SOCKET = "/run/ringway/rpc.sock"
 DEFAULT_SOCKET = "/var/tmp/spdk.sock"
 DEFAULT_TIMEOUT = 60.0
 SOCKET_VARIABLE = "RINGWAY_SOCKET"
@@ -21,16 +23,46 @@ _CONNECT_ADVICE = {
 }
 
 
+class Peer(NamedTuple):
+    """The process that listens on a socket. `pid` is 0 if it is in another PID namespace."""
+
+    pid: int
+    uid: int
+    gid: int
+
+
+def _default_socket() -> str:
+    """The service's socket if that is there, or may be there behind a closed folder."""
+    try:
+        os.stat(SERVICE_SOCKET)
+    except PermissionError:
+        return DEFAULT_SOCKET if os.path.exists(DEFAULT_SOCKET) else SERVICE_SOCKET
+    except OSError:
+        has_service = os.path.isdir(os.path.dirname(SERVICE_SOCKET))
+        if not has_service or os.path.exists(DEFAULT_SOCKET):
+            return DEFAULT_SOCKET
+    return SERVICE_SOCKET
+
+
+def _peer_of(sock: socket.socket) -> Peer:
+    layout = struct.Struct("iII")
+    return Peer(*layout.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)))
+
+
 class Connection:
     """Connects at the first call, and again after a failure. Threads may share it."""
 
     def __init__(
         self, path: str | os.PathLike[str] | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> None:
-        """`path` defaults to $RINGWAY_SOCKET, then SPDK's socket; `timeout` is seconds a call."""
+        """`timeout` is seconds a call.
+
+        `path` defaults to $RINGWAY_SOCKET, then the service's socket, then SPDK's.
+        """
         if path is None:
-            path = os.environ.get(SOCKET_VARIABLE) or DEFAULT_SOCKET
-        self.path = os.fspath(path)
+            path = os.environ.get(SOCKET_VARIABLE) or None
+        self._is_named = path is not None
+        self.path = _default_socket() if path is None else os.fspath(path)
         self.timeout = timeout
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
@@ -55,6 +87,15 @@ class Connection:
         if "error" in reply:
             raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
         return reply["result"]
+
+    def peer(self) -> Peer:
+        """Who the daemon is, as the kernel tells it."""
+        with self._lock:
+            try:
+                return _peer_of(self._connect())
+            except BaseException:
+                self.close()
+                raise
 
     def close(self) -> None:
         """Hang up. A later call connects again."""
@@ -93,6 +134,9 @@ class Connection:
         if self._socket is not None and _is_stale(self._socket):
             self.close()
         if self._socket is None:
+            if not self._is_named and self.path != SERVICE_SOCKET:
+                # The service may have started since.
+                self.path = _default_socket()
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.settimeout(self.timeout)
             try:
@@ -102,7 +146,17 @@ class Connection:
                 raise TransportError(
                     f"cannot connect to {self.path}: {error.strerror or error}; {advice}"
                 ) from error
+            if not self._is_named and self.path == DEFAULT_SOCKET:
+                self._check_owner(_peer_of(self._socket))
         return self._socket
+
+    def _check_owner(self, peer: Peer) -> None:
+        """Any user can listen in /var/tmp, and would get our secrets and feed us answers."""
+        if peer.uid not in (0, os.geteuid()):
+            raise TransportError(
+                f"{self.path} belongs to user {peer.uid}, and anyone can make a socket there; "
+                f"if that is your daemon, name it with -s or ${SOCKET_VARIABLE}"
+            )
 
 
 def _is_stale(sock: socket.socket) -> bool:
