@@ -20,3 +20,17 @@ class RpcError(RingwayError):
 
     def __str__(self) -> str:
         return f"{self.method}: {self.message} (code {self.code})"
+
+
+class RefusedError(RingwayError):
+    """What was asked for is wrong or unsafe. `problems` has a line for each reason."""
+
+    SHOWN = 20
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        more = len(self.problems) - self.SHOWN
+        return "\n".join([*self.problems[: self.SHOWN], *[f"and {more} more"] * (more > 0)])

@@ -13,6 +13,7 @@ class Bdev(TypedDict):
     assigned_rate_limits: dict[str, int]
     qos_group: str | None
     claimed: bool
+    claimed_by: list[str]
     supported_io_types: dict[str, bool]
     driver_specific: dict[str, Any]
 

@@ -1,0 +1,217 @@
+"""The calls that make, change and remove one object. The verbs use them too."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ringway.client import Client
+from ringway.desired.model import Item, lun_address
+from ringway.desired.sections import RATES, rates_to_params
+from ringway.errors import RefusedError, RpcError
+from ringway.units import MIB, round_up
+
+# The daemon tries what is missing once a second.
+RETURN_PATIENCE_MS = 5000
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    try:
+        yield
+    except RpcError as error:
+        if error.code != -errno.ENODEV:
+            raise
+
+
+def _mebibytes(size: int) -> int:
+    return round_up(size, MIB) // MIB
+
+
+def prepare(client: Client, item: Item, is_missing: bool) -> None:
+    item.backend.prepare(item.own)
+    if is_missing:
+        with _unless_absent():
+            client.bdev_get_bdevs(item.name, timeout=RETURN_PATIENCE_MS)
+
+
+def _create_split(client: Client, item: Item) -> None:
+    # The daemon would put off the split of a bdev that is not there.
+    (base,) = client.bdev_get_bdevs(item.name)
+    params = {"base_bdev": base["name"], "split_count": item.settings["count"]}
+    if size := item.settings["size"]:
+        params["split_size_blocks"] = round_up(size, base["block_size"]) // base["block_size"]
+    client.call("bdev_split_create", **params)
+
+
+def _closed_store_on(client: Client, bdev: str) -> str | None:
+    try:
+        return client.bdev_lvol_check_lvstore(bdev)["name"]
+    except RpcError as error:
+        if error.code == -errno.ENOENT:
+            return None
+        raise
+
+
+def create_store(client: Client, item: Item, overwrite: bool, how_to_overwrite: str) -> None:
+    bdev, cluster_size = item.settings["bdev"], item.settings["cluster_size"]
+    try:
+        client.bdev_lvol_create_lvstore(bdev, item.name, cluster_sz=cluster_size)
+    except RpcError as error:
+        if error.code != -errno.EEXIST or "; set force" not in error.message:
+            raise
+        if "Ringway store" in error.message and _closed_store_on(client, bdev) == item.name:
+            raise RefusedError(
+                f"bdev '{bdev}' holds a store of this name that is not open, as after a move from "
+                f"another host. If no guest has had that bdev, run `ringway store open {bdev}`"
+            ) from error
+        if not overwrite:
+            found = error.message.partition(": ")[2].partition(";")[0]
+            raise RefusedError(f"{found}; {how_to_overwrite} destroys that") from error
+        client.bdev_lvol_create_lvstore(bdev, item.name, cluster_sz=cluster_size, force=True)
+
+
+def _create_volume(client: Client, item: Item) -> None:
+    store, _, name = item.name.partition("/")
+    size, origin = item.settings["size"], item.settings["clone_of"]
+    if not origin:
+        client.bdev_lvol_create(store, name, _mebibytes(size), thin_provision=item.settings["thin"])
+        return
+    (snapshot,) = client.bdev_get_bdevs(origin)
+    uuid = client.bdev_lvol_clone(origin, name)
+    try:
+        if size and size > snapshot["num_blocks"] * snapshot["block_size"]:
+            client.bdev_lvol_resize(uuid, _mebibytes(size))
+    except RpcError:
+        client.bdev_lvol_delete(uuid)
+        raise
+
+
+def _set_group(client: Client, item: Item) -> None:
+    client.bdev_set_qos_group(item.name, **rates_to_params(item.settings))
+
+
+def _set_limit(client: Client, item: Item) -> None:
+    rates = rates_to_params(item.settings)
+    client.bdev_set_qos_limit(item.name, group=item.settings["group"], **rates)
+
+
+def _set_coalescing(client: Client, item: Item) -> None:
+    delay, threshold = item.settings["coalescing_delay_us"], item.settings["coalescing_iops"]
+    client.vhost_controller_set_coalescing(item.name, delay, threshold or 0)
+
+
+def _create_disk(client: Client, item: Item) -> None:
+    """A SCSI controller has no socket until it is started."""
+    settings = item.settings
+    common = {
+        "cpumask": str(list(settings["cpus"])) if settings["cpus"] else None,
+        "packed_ring": settings["packed_ring"],
+    }
+    if settings["type"] == "scsi":
+        migratable = settings["migratable"]
+        client.vhost_create_scsi_controller(item.name, delay=True, migratable=migratable, **common)
+    else:
+        flags = {key: settings[key] for key in ("readonly", "write_through")}
+        client.vhost_create_blk_controller(item.name, settings["bdev"], **common, **flags)
+    if settings["coalescing_delay_us"]:
+        _set_coalescing(client, item)
+
+
+def _create_lun(client: Client, item: Item) -> None:
+    disk, target, lun = lun_address(item)
+    flags = {key: item.settings[key] for key in ("readonly", "write_through", "shared")}
+    client.vhost_scsi_controller_add_target(disk, target, item.settings["bdev"], lun=lun, **flags)
+
+
+_CREATE: dict[str, Callable[[Client, Item], None]] = {
+    "bdev": lambda client, item: item.backend.create(client, item.name, item.own),
+    "split": _create_split,
+    "volume": _create_volume,
+    "group": _set_group,
+    "limit": _set_limit,
+    "disk": _create_disk,
+    "lun": _create_lun,
+}
+
+
+def create(client: Client, item: Item) -> None:
+    """Make anything but a store."""
+    _CREATE[item.kind](client, item)
+
+
+def grow(client: Client, item: Item) -> None:
+    """Grow a bdev or a volume, and the store on it."""
+    if item.kind == "volume":
+        client.bdev_lvol_resize(item.name, _mebibytes(item.settings["size"]))
+    else:
+        item.backend.grow(client, item.name, item.own)
+    (bdev,) = client.bdev_get_bdevs(item.name)
+    for store in client.bdev_lvol_get_lvstores():
+        if store["base_bdev"] == bdev["name"] and store["state"] == "online":
+            client.bdev_lvol_grow_lvstore(store["name"])
+
+
+def update(client: Client, item: Item) -> None:
+    """Change what can be changed under a running guest."""
+    setters = {"group": _set_group, "limit": _set_limit, "disk": _set_coalescing}
+    setters.get(item.kind, grow)(client, item)
+
+
+def check_unused(client: Client, item: Item) -> None:
+    """The daemon would delete a bdev that is in use, and with it a guest's disk."""
+    if item.kind == "split" or (item.kind == "bdev" and item.backend.has_namespaces):
+        stem = f"{item.facts['saved_name']}p" if item.kind == "split" else f"{item.name}n"
+        bdevs = [
+            bdev
+            for bdev in client.bdev_get_bdevs()
+            if bdev["name"].startswith(stem) and bdev["name"].removeprefix(stem).isdecimal()
+        ]
+    else:
+        bdevs = client.bdev_get_bdevs(item.name)
+    users = [user for bdev in bdevs for user in bdev["claimed_by"]]
+    if users and not item.facts.get("is_importing"):
+        raise RefusedError(f"{item.key} is in use by {', '.join(users)}; remove that first")
+
+
+def is_connected(client: Client, disk: str) -> bool:
+    return bool(client.vhost_get_controllers(disk)[0]["sessions"])
+
+
+def forget(client: Client, item: Item) -> None:
+    """Give up something missing. It may have gone already, with what it was on."""
+    with _unless_absent():
+        if item.kind == "split":
+            client.bdev_split_delete(item.facts["saved_name"])
+        elif item.kind in ("disk", "lun"):
+            client.state_forget(ctrlr=item.name.partition("/")[0])
+        else:
+            client.state_forget(item.name)
+
+
+def remove(client: Client, item: Item, unplug: bool = False) -> None:
+    """Remove an object that the daemon has. A store is destroyed, with its volumes."""
+    if item.kind in ("bdev", "split", "volume"):
+        check_unused(client, item)
+    if item.kind == "bdev":
+        item.backend.delete(client, item.name)
+    elif item.kind == "split":
+        client.bdev_split_delete(item.name)
+    elif item.kind == "store":
+        client.bdev_lvol_delete_lvstore(item.name)
+    elif item.kind == "volume":
+        client.bdev_lvol_delete(item.name)
+    elif item.kind == "group":
+        client.bdev_delete_qos_group(item.name)
+    elif item.kind == "limit":
+        client.bdev_set_qos_limit(item.name, group="", **rates_to_params(dict.fromkeys(RATES, 0)))
+    elif item.kind == "disk":
+        with _unless_absent():
+            # The daemon keeps a controller for the sake of its missing LUNs.
+            if item.settings["type"] == "scsi" and not is_connected(client, item.name):
+                client.state_forget(ctrlr=item.name)
+        client.vhost_delete_controller(item.name)
+    else:
+        disk, target, lun = lun_address(item)
+        if not unplug and is_connected(client, disk):
+            raise RefusedError(f"a VM is connected to '{disk}'; --unplug takes the LUN from it")
+        client.vhost_scsi_controller_remove_target(disk, target, lun=lun)

@@ -1,0 +1,104 @@
+"""What is wrong with a document on this host, as far as that shows before anything changes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from ringway.desired.host import Host, size_of
+from ringway.desired.model import Item, Items, Key, provider, store_of
+from ringway.units import MIB, exact_size, format_size, round_up
+
+SUGGESTIONS_MAX = 20
+
+
+def references(wanted: Items, host: Host, unseen: set[Key]) -> Iterator[str]:
+    """Names that lead nowhere. `unseen` are the stores whose drives are missing."""
+    everything = host.items | wanted
+    names = [*host.bdevs, *(key.name for key in wanted if key.kind in ("bdev", "volume"))]
+    count = 0
+    for item in wanted.values():
+        if item.bdev and not _will_exist(item.bdev, everything, host, unseen):
+            count += 1
+            near = get_close_matches(item.bdev, names, n=1) if count <= SUGGESTIONS_MAX else []
+            advice = f"did you mean '{near[0]}'?" if near else "declare it"
+            if item.bdev in near:
+                advice = f"a drive's first namespace is '{item.bdev}n1'"
+            yield item.problem(f"there is no bdev '{item.bdev}'; {advice}")
+        if item.kind == "volume" and store_of(item.name) not in everything:
+            yield item.problem(f"there is no {store_of(item.name)}; declare it under stores")
+        group = item.settings["group"] if item.kind == "limit" else None
+        if group and Key("group", group) not in everything:
+            yield item.problem(f"there is no group '{group}'; declare it under groups")
+
+
+def _will_exist(bdev: str, everything: Items, host: Host, unseen: set[Key]) -> bool:
+    if (key := provider(bdev, everything)) is None:
+        # It may be of a type that this program does not know.
+        return bdev in host.bdevs and provider(bdev, host.items) is None
+    if key.kind == "store":
+        return key in unseen
+    found = host.items.get(key)
+    is_namespace = key.kind == "bdev" and key.name != bdev
+    return bdev in host.bdevs or not (is_namespace and found and not found.missing)
+
+
+def claims(final: Items) -> Iterator[str]:
+    """Bdevs with several users, and data with several bdevs."""
+    users: dict[str, list[Item]] = defaultdict(list)
+    places: dict[str, list[Item]] = defaultdict(list)
+    for item in final.values():
+        if item.bdev and item.kind != "limit":
+            users[item.bdev].append(item)
+        elif item.kind == "bdev" and (place := item.backend.location(item.own)):
+            places[place].append(item)
+    for name, group in [*users.items(), *places.items()]:
+        declared = [item for item in group if item.where]
+        if len(group) < 2 or not declared:
+            continue
+        if not any(all(item.settings.get(key) for item in group) for key in ("readonly", "shared")):
+            other = next(item for item in group if item is not declared[-1])
+            advice = "it can have one writer, or only readonly or only shared users"
+            if not other.where:
+                advice = "that is not declared: remove it, or give --prune"
+            yield declared[-1].problem(f"'{name}' is also used by {other.key}; {advice}")
+
+
+def _new_volume(item: Item, host: Host, wanted: Items, may_appear: bool) -> str | None:
+    size, origin = item.settings["size"], item.settings["clone_of"]
+    if not origin:
+        return None if size or may_appear else "it does not exist; give a size, or import it"
+    key = Key("volume", origin)
+    if not (snapshot := host.items.get(key)):
+        is_made = key in wanted and wanted[key].settings["size"]
+        if may_appear and not is_made:
+            return None
+        return f"there is no snapshot '{origin}'; import it, and make it read-only"
+    if not snapshot.facts["is_read_only"]:
+        return f"'{origin}' is writable; clone a snapshot of it, or run `ringway volume freeze`"
+    cluster = host.items[store_of(origin)].settings["cluster_size"]
+    if size and round_up(size, max(cluster, MIB)) < snapshot.settings["size"]:
+        return f"a clone is no smaller than its snapshot, {exact_size(snapshot.settings['size'])}"
+    return None
+
+
+def obstacle(item: Item, host: Host, wanted: Items, may_appear: bool) -> str | None:
+    """Why an object cannot be made or changed. `may_appear`: its bdev has yet to be looked at."""
+    found, settings = host.items.get(item.key), item.settings
+    if item.kind == "bdev":
+        same_type = found and found.settings["type"] == settings["type"]
+        return item.backend.obstacle(item.own, found.own if found and same_type else None)
+    if item.kind == "volume" and not found:
+        return _new_volume(item, host, wanted, may_appear)
+    if item.kind == "disk" and not set(settings["cpus"]) <= set(host.cpus):
+        return f"the daemon's reactors are on the CPUs {list(host.cpus)}; choose among those"
+    if item.kind == "split" and settings["size"]:
+        base = wanted.get(Key("bdev", item.name)) or wanted.get(Key("volume", item.name))
+        size = base.settings.get("size") if base else None
+        if not size and item.name in host.bdevs and not may_appear:
+            size = size_of(host.bdevs[item.name])
+        if size and settings["count"] * settings["size"] > round_up(size, MIB):
+            return f"the parts need more than the bdev's {format_size(size)}"
+    base = wanted.get(Key("bdev", settings["bdev"])) if item.kind == "store" else None
+    if base and (base.settings["type"] == "null" or base.settings.get("shared")):
+        return "a store cannot be on a null bdev, or on a shared one"
+    return None

@@ -1,0 +1,161 @@
+"""Finds out what a daemon has, in a document's terms."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ringway.client import Client
+from ringway.desired.backends import backends
+from ringway.desired.fields import Settings
+from ringway.desired.model import Item, Items, Key, lun_key
+from ringway.desired.sections import rates_from_params
+from ringway.results import Bdev
+from ringway.units import MIB
+
+
+def plain_name(bdev: Bdev) -> str:
+    """STORE/VOLUME for a volume, whose name in the daemon is its UUID."""
+    return next((alias for alias in bdev["aliases"] if "/" in alias), bdev["name"])
+
+
+def size_of(bdev: Bdev) -> int:
+    return bdev["num_blocks"] * bdev["block_size"]
+
+
+def _flags(params: Mapping[str, Any], *keys: str) -> Settings:
+    return {key: bool(params.get(key)) for key in keys}
+
+
+class Host:
+    """The daemon at one moment. `declared` settles the type of a bdev that could be of two."""
+
+    def __init__(self, client: Client, declared: Items | None = None) -> None:
+        self._declared = declared or {}
+        self.items: Items = {}
+        # The daemon retries what is missing between these calls. Asked first, it may be reported
+        # both ways, but never in neither.
+        missing = client.state_get_missing()
+        saved = [*client.framework_get_config("bdev"), *client.framework_get_config("vhost_scsi")]
+        self.bdevs = {plain_name(bdev): bdev for bdev in client.bdev_get_bdevs()}
+        self.cpus = tuple(sorted(r["lcore"] for r in client.framework_get_reactors()["reactors"]))
+        self._names = {bdev["uuid"]: name for name, bdev in self.bdevs.items()}
+        self._started: set[str] = set()
+        for call in missing:
+            self._add_call(call["method"], call["params"], call["error"])
+        for entry in saved:
+            self._add_call(entry["method"], entry.get("params", {}), None)
+        self._add_volumes(client)
+        for controller in client.vhost_get_controllers():
+            self._add_controller(controller)
+
+    def name_of(self, bdev: str) -> str:
+        """The plain name of a bdev that may be given by its UUID."""
+        return self._names.get(bdev.lower(), bdev)
+
+    def _add(self, key: Key, settings: Settings, missing: str | None = None, **facts: Any) -> None:
+        self.items[key] = Item(key, settings, missing=missing, facts=facts)
+
+    def _add_call(self, method: str, params: dict[str, Any], missing: str | None) -> None:
+        if method == "bdev_split_create":
+            self._add_split(params, missing)
+        elif method == "bdev_set_qos_group":
+            self._add(Key("group", params["name"]), rates_from_params(params), missing)
+        elif method == "bdev_set_qos_limit":
+            settings = rates_from_params(params) | {"group": params.get("group", "")}
+            self._add(Key("limit", self.name_of(params["name"])), settings, missing)
+        elif method == "vhost_start_scsi_controller":
+            self._started.add(params["ctrlr"])
+        elif method.startswith("vhost_"):
+            self._add_vhost_call(method, params, missing)
+        else:
+            self._add_bdev(method, params, missing)
+
+    def _add_bdev(self, method: str, params: dict[str, Any], missing: str | None) -> None:
+        key = Key("bdev", params.get("name", ""))
+        types = [name for name, backend in backends().items() if not backend.borrows_method]
+        if key in self._declared:
+            types.insert(0, self._declared[key].settings["type"])
+        for name in types:
+            backend = backends()[name]
+            if backend.recognises(method, params):
+                bdev = self.bdevs.get(f"{key.name}n1" if backend.has_namespaces else key.name)
+                self._add(key, {"type": name, **backend.read(params, bdev)}, missing)
+                return
+
+    def _add_split(self, params: dict[str, Any], missing: str | None) -> None:
+        base = self.name_of(params["base_bdev"])
+        settings = {"count": params["split_count"]}
+        if part := self.bdevs.get(f"{params['base_bdev']}p0"):
+            settings["size"] = size_of(part)
+        else:
+            missing = missing or f"bdev '{base}' is missing, or is too small"
+            if params.get("split_size_mb"):
+                settings["size"] = params["split_size_mb"] * MIB
+        self._add(Key("split", base), settings, missing, saved_name=params["base_bdev"])
+
+    def _add_vhost_call(self, method: str, params: dict[str, Any], missing: str | None) -> None:
+        key = Key("disk", params.get("ctrlr", ""))
+        if method == "vhost_scsi_controller_add_target":
+            key = lun_key(key.name, params["scsi_target_num"], params.get("lun", 0))
+            settings = self._serving(params["bdev_name"], params) | _flags(params, "shared")
+            self._add(key, settings, missing)
+        elif method == "vhost_create_blk_controller":
+            serving = self._serving(params["dev_name"], params)
+            self._add(key, {"type": "blk", **serving, **self._common(params)}, missing)
+        elif method == "vhost_create_scsi_controller":
+            settings = {"type": "scsi", **self._common(params), **_flags(params, "migratable")}
+            self._add(key, settings, missing)
+        elif method == "vhost_controller_set_coalescing" and key in self.items:
+            self.items[key].settings.update(self._coalescing(params))
+
+    def _serving(self, bdev: str | None, params: Mapping[str, Any]) -> Settings:
+        return {"bdev": bdev and self.name_of(bdev), **_flags(params, "readonly", "write_through")}
+
+    @staticmethod
+    def _coalescing(params: Mapping[str, Any]) -> Settings:
+        delay = params.get("delay_base_us", 0)
+        threshold = params["iops_threshold"] if delay else None
+        return {"coalescing_delay_us": delay, "coalescing_iops": threshold}
+
+    def _common(self, params: Mapping[str, Any]) -> Settings:
+        mask = int(params.get("cpumask", "0"), 16)
+        cpus = tuple(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1)
+        return {
+            "cpus": () if cpus == self.cpus else cpus,
+            **_flags(params, "packed_ring"),
+            **self._coalescing(params),
+        }
+
+    def _add_volumes(self, client: Client) -> None:
+        for store in client.bdev_lvol_get_lvstores():
+            base = self.name_of(store["base_bdev"])
+            settings = {"bdev": base, "cluster_size": store["cluster_size"]}
+            self._add(Key("store", store["name"]), settings, None, **store)
+        for volume in client.bdev_lvol_get_lvols():
+            settings = {"size": volume["size"], "thin": volume["is_thin_provisioned"]}
+            self._add(Key("volume", volume["alias"]), settings, None, **volume)
+
+    def _add_controller(self, controller: Mapping[str, Any]) -> None:
+        name, specific = controller["ctrlr"], controller["backend_specific"]
+        if block := specific.get("block"):
+            settings = {"type": "blk", **self._serving(block["bdev"], block)}
+        else:
+            settings = {"type": "scsi", **_flags(controller, "migratable")}
+        self._add(
+            Key("disk", name),
+            settings | self._common(controller),
+            connected=bool(controller["sessions"]),
+            started=bool(block) or name in self._started,
+            socket=controller["socket"],
+        )
+
+    def normalised(self, item: Item) -> Item:
+        """A declared item as the daemon would report it."""
+        key, settings = item.key, dict(item.settings)
+        if item.bdev and "bdev" in settings:
+            settings["bdev"] = self.name_of(item.bdev)
+        elif item.bdev:
+            key = Key(item.kind, self.name_of(item.bdev))
+        if item.kind == "disk" and settings["cpus"] == self.cpus:
+            settings["cpus"] = ()
+        return replace(item, key=key, settings=settings)

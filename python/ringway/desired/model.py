@@ -1,0 +1,117 @@
+"""The objects of a host, as they are declared and as they are found."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ringway.desired.backends import Backend, backends
+from ringway.desired.fields import Settings
+
+
+class Key(NamedTuple):
+    """`kind` is bdev, split, store, volume, group, limit, disk or lun."""
+
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        words = {"split": "split of", "limit": "limits of", "lun": "LUN"}
+        return f"{words.get(self.kind, self.kind)} '{self.name}'"
+
+
+@dataclass(frozen=True)
+class Item:
+    """One object. `where` starts a message about a declared one, and the rest is for found ones.
+
+    `missing` is why the daemon cannot restore it, and `facts` is what else the daemon says of it.
+    """
+
+    key: Key
+    settings: Settings
+    where: str = ""
+    missing: str | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def kind(self) -> str:
+        return self.key.kind
+
+    @property
+    def backend(self) -> Backend:
+        return backends()[self.settings["type"]]
+
+    @property
+    def own(self) -> Settings:
+        """The settings that are its back end's."""
+        return {key: value for key, value in self.settings.items() if key != "type"}
+
+    @property
+    def bdev(self) -> str | None:
+        """The bdev that it is on."""
+        if self.kind == "bdev":
+            return None
+        return self.name if self.kind in ("split", "limit") else self.settings.get("bdev")
+
+    def problem(self, text: str) -> str:
+        return f"{self.where}{self.key}: {text}"
+
+
+Items = dict[Key, Item]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `apply` may do beyond adding and growing. docs/apply.md explains each."""
+
+    prune: bool = False
+    destroy_data: bool = False
+    unplug: bool = False
+    overwrite: frozenset[str] = frozenset()
+
+
+def lun_key(disk: str, target: int, lun: int) -> Key:
+    return Key("lun", f"{disk}/{target}:{lun}")
+
+
+def lun_address(item: Item) -> tuple[str, int, int]:
+    disk, _, address = item.name.partition("/")
+    target, _, lun = address.partition(":")
+    return disk, int(target), int(lun)
+
+
+def store_of(volume: str) -> Key:
+    return Key("store", volume.partition("/")[0])
+
+
+def provider(bdev: str, items: Items) -> Key | None:
+    """The object that makes a bdev. For a volume that is not known, that is its store."""
+    if "/" in bdev:
+        return next((key for key in (Key("volume", bdev), store_of(bdev)) if key in items), None)
+    if (item := items.get(Key("bdev", bdev))) and not item.backend.has_namespaces:
+        return item.key
+    if not (part := re.fullmatch(r"(.+)([np])(0|[1-9][0-9]*)", bdev)):
+        return None
+    if part[2] == "p":
+        item = items.get(Key("split", part[1]))
+        return item.key if item and int(part[3]) < item.settings["count"] else None
+    item = items.get(Key("bdev", part[1]))
+    return item.key if item and item.backend.has_namespaces else None
+
+
+def bases(item: Item, items: Items) -> list[Key]:
+    """The objects among `items` that must be there before this one."""
+    keys = [provider(item.bdev, items)] if item.bdev else []
+    if item.kind == "volume":
+        keys.append(store_of(item.name))
+        if origin := item.settings.get("clone_of"):
+            keys.append(Key("volume", origin))
+    elif item.kind == "limit":
+        keys.append(Key("group", item.settings["group"]))
+    elif item.kind == "lun":
+        keys.append(Key("disk", lun_address(item)[0]))
+    return [key for key in keys if key and key in items]

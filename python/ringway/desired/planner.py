@@ -1,0 +1,301 @@
+"""Works out the steps from what a daemon has to what is declared. It changes nothing itself."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
+
+from ringway.client import Client
+from ringway.desired import actions, checks, render
+from ringway.desired.compare import Gap, gap
+from ringway.desired.host import Host
+from ringway.desired.model import Item, Items, Key, Options, bases, provider, store_of
+from ringway.errors import RefusedError
+
+# Storage is staged by its depth. These follow it, so that no guest sees a disk without its limits.
+_LATE_STAGES = {"group": 1_000_000, "limit": 1_000_001, "disk": 1_000_002, "lun": 1_000_003}
+_LAST_STAGE = 2_000_000
+
+
+@dataclass(frozen=True)
+class Step:
+    """Steps of one `stage` do not depend on each other.
+
+    After one that `reveals`, stores and volumes may have been found, so the rest is planned again.
+    """
+
+    stage: int
+    action: str
+    key: Key
+    detail: str
+    run: Callable[[Client], None]
+    where: str = ""
+    destroys_data: bool = False
+    reveals: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.key}" + (f" ({self.detail})" if self.detail else "")
+
+
+def _stages(items: Items) -> dict[Key, int]:
+    """Each object's stage, with bases before what is on them."""
+    graph = {key: bases(item, items) for key, item in items.items()}
+    stages: dict[Key, int] = {}
+    try:
+        for key in TopologicalSorter(graph).static_order():
+            depth = max((stages[base] for base in graph[key]), default=0) + 1
+            stages[key] = _LATE_STAGES.get(key.kind, depth)
+    except CycleError as error:
+        loop = [items[key] for key in error.args[1]]
+        first = next((item for item in loop if item.where), loop[0])
+        path = ", ".join(str(item.key) for item in loop[1:])
+        raise RefusedError(first.problem(f"these are built on each other: {path}")) from None
+    return stages
+
+
+def _location(bdev: str, items: Items) -> object:
+    """Equal for two bdevs that show the same data, and None for data that does not last."""
+    if (key := provider(bdev, items)) is None:
+        return bdev
+    item, suffix = items[key], bdev.removeprefix(key.name)
+    if key.kind == "bdev":
+        below: object = item.backend.location(item.own)
+    elif key.kind == "split":
+        below = _location(key.name, items)
+    else:
+        below, suffix = _location(items[store_of(bdev)].settings["bdev"], items), bdev
+    return below and (below, suffix)
+
+
+class Plan:
+    """`steps` are in order, and lead to `after`. Making a plan raises RefusedError if it is unsafe.
+
+    `waiting` has the declared objects that are behind a missing device, each with the cause.
+    """
+
+    def __init__(self, declared: Items, host: Host, options: Options) -> None:
+        self._host, self._options, self._found = host, options, host.items
+        self._wanted = {item.key: item for item in map(host.normalised, declared.values())}
+        self._all = self._found | self._wanted
+        self._stages, self._old_stages = _stages(self._all), _stages(self._found)
+        self._problems: list[str] = []
+        self._gaps = {
+            key: difference
+            for key, item in self._wanted.items()
+            if key in self._found and (difference := gap(item, self._found[key], host))
+        }
+        self.waiting = self._find_waiting()
+        self._refuse(*checks.references(self._wanted, host, set(self.waiting)))
+        self.undeclared = self._find_undeclared()
+        self._going = self._find_going()
+        self.after = {key: item for key, item in self._found.items() if key not in self._going}
+        self.steps = [*self._removals(), *self._additions()]
+        self.steps.sort(key=lambda step: step.stage)
+        self._refuse(*self._problems, *checks.claims(self.after | self._wanted))
+
+    @staticmethod
+    def _refuse(*problems: str) -> None:
+        if problems:
+            raise RefusedError(*problems)
+
+    def _object(self, key: Key, reason: str) -> None:
+        self._problems.append(self._all[key].problem(reason))
+
+    def remarks(self) -> Iterator[str]:
+        for key, item in self._wanted.items():
+            is_settled = key.kind == "bdev" and key in self._found and key not in self._gaps
+            if is_settled and (remark := item.backend.remark(item.own, self._found[key].own)):
+                yield item.problem(remark)
+
+    def _find_waiting(self) -> dict[Key, str]:
+        waiting: dict[Key, str] = {}
+        renewed: set[Key] = set()
+        for key in self._stages:
+            below, found = bases(self._all[key], self._all), self._found.get(key)
+            if cause := next((waiting[base] for base in below if base in waiting), None):
+                waiting[key] = cause
+            elif not found or key in self._gaps or renewed.intersection(below):
+                renewed.add(key)
+            elif found.missing:
+                waiting[key] = f"{key} is missing: {found.missing}"
+        return waiting
+
+    def _find_undeclared(self) -> list[Key]:
+        """What --prune removes: all but what is declared, what that is on, and snapshots."""
+        kept = set(self._wanted)
+        has_unseen_store = any(key.kind == "store" for key in self.waiting)
+        for key in reversed(self._stages):
+            item = self._all[key]
+            if key.kind == "limit" and item.missing:
+                # It can be forgotten only with its bdev, which may be a volume of an unseen store.
+                base = provider(key.name, self._all)
+                if base in self._wanted or (base is None and has_unseen_store):
+                    kept.add(key)
+            if key in kept:
+                kept.update(bases(item, self._all))
+        # A controller's missing LUNs can only be forgotten all at once.
+        patient = {
+            key.name.partition("/")[0] for key in kept & set(self.waiting) if key.kind == "lun"
+        }
+        return [
+            key
+            for key, item in self._found.items()
+            if key not in kept
+            and not (item.facts.get("is_read_only") or item.facts.get("is_importing"))
+            and not (key.kind == "lun" and item.missing and key.name.partition("/")[0] in patient)
+        ]
+
+    def _find_going(self) -> dict[Key, str]:
+        """What has to be taken down, for good or to be made again, each with the reason."""
+        going = dict.fromkeys(self.undeclared if self._options.prune else [], "it is not declared")
+        for key in self._old_stages:
+            found, difference = self._found[key], self._gaps.get(key)
+            base = next((base for base in bases(found, self._found) if base in going), None)
+            if key in going:
+                continue
+            if difference and difference.remedy == "replace" and key not in self.waiting:
+                going[key] = render.transitions(self._wanted[key], found, difference.keys)
+            elif base and base.kind != "group":
+                going[key] = f"it is on {base}"
+                if key not in self._wanted and key.kind != "volume" and not found.missing:
+                    self._object(base, f"{key} is on it, and is not declared; declare or remove it")
+        return going
+
+    def _survives(self, store: Key) -> bool:
+        """Whether a store that is closed will be found again where it is declared."""
+        old, new = self._found[store].settings["bdev"], self._all[store].settings["bdev"]
+        key = provider(old, self._found)
+        while key and key.kind != "bdev":
+            if key in self._gaps and self._gaps[key].reason:
+                return False
+            key = next(iter(bases(self._found[key], self._found)), None)
+        place = _location(old, self._found)
+        return bool(place) and place == _location(new, self._all)
+
+    def _removals(self) -> Iterator[Step]:
+        for key, reason in self._going.items():
+            found = self._found[key]
+            is_base_going = any(base in self._going for base in bases(found, self._found))
+            if key.kind == "volume" and is_base_going:
+                continue
+            if found.missing and key.kind == "limit" and provider(key.name, self._found):
+                continue
+            action, run, loss = self._removal(found, is_base_going)
+            if loss and not self._options.destroy_data:
+                self._object(key, f"{reason}, so {loss}; --destroy-data allows that")
+            self._check_unplugging(found, reason)
+            # A group goes when its members have left it.
+            stage = _LAST_STAGE if key.kind == "group" else -self._old_stages[key]
+            if found.missing and key in self._wanted and key.kind in ("disk", "lun"):
+                # Its volume may yet turn up, and until then the saved call is worth keeping.
+                stage = _LATE_STAGES["group"] - 1
+            yield Step(stage, action, key, reason, run, destroys_data=bool(loss))
+
+    def _removal(
+        self, found: Item, is_base_going: bool
+    ) -> tuple[str, Callable[[Client], None], str | None]:
+        """The action, its calls, and what data it loses."""
+        key = found.key
+        loss = self._gaps[key].reason if key in self._gaps else None
+        if found.missing:
+            return "forget", partial(actions.forget, item=found), loss
+        if key.kind == "store" and is_base_going:
+            if key in self._wanted and not self._survives(key):
+                loss = "its volumes would be left behind, and start empty"
+            return "close", lambda client: client.bdev_lvol_close_lvstore(key.name), loss
+        if key.kind == "store" and key in self._wanted:
+            bdev = found.settings["bdev"]
+            self._object(key, f"it is on '{bdev}', and cannot move; declare that, or delete it")
+        elif key.kind in ("store", "volume") or (key.kind == "bdev" and found.backend.volatile):
+            loss = loss or "its data would be deleted"
+        return "remove", partial(actions.remove, item=found, unplug=self._options.unplug), loss
+
+    def _check_unplugging(self, found: Item, reason: str) -> None:
+        disk = Key("disk", found.name.partition("/")[0])
+        if found.kind not in ("disk", "lun") or found.missing:
+            return
+        if not self._found[disk].facts.get("connected"):
+            return
+        if found.kind == "disk":
+            advice = "stop the VM, or detach the disk from it"
+            self._object(disk, f"it has to go ({reason}), but a VM is connected; {advice}")
+        elif disk not in self._going and not self._options.unplug:
+            advice = "--unplug takes it from the VM"
+            self._object(found.key, f"it has to go ({reason}), but a VM is connected; {advice}")
+
+    def _additions(self) -> Iterator[Step]:
+        unexplored: set[Key] = set()
+        for key, stage in self._stages.items():
+            item, difference = self._all[key], self._gaps.get(key)
+            below = bases(item, self._all)
+            if key.kind == "volume" and key in self._going and self._returns(store_of(key.name)):
+                self.after[key] = self._found[key]
+            if key not in self._wanted:
+                continue
+            if key.kind == "bdev" and (preparation := item.backend.preparation(item.own)):
+                run = partial(actions.prepare, item=item, is_missing=key in self.waiting)
+                yield Step(0, "prepare", key, preparation, run, item.where, reveals=True)
+            if key in self.waiting:
+                continue
+            is_new = key not in self.after and not self._is_void(item)
+            may_appear = not unexplored.isdisjoint(below)
+            if is_new and (may_appear or (key.kind in ("bdev", "split") and self._lasts(item))):
+                unexplored.add(key)
+            if difference and difference.remedy == "refuse":
+                self._object(key, str(difference.reason))
+            elif is_new or difference:
+                if obstacle := checks.obstacle(item, self._host, self._wanted, may_appear):
+                    self._object(key, obstacle)
+                if is_new:
+                    yield self._creation(item, stage, may_appear)
+                elif difference:
+                    yield self._update(item, stage, difference)
+            is_scsi = key.kind == "disk" and item.settings["type"] == "scsi"
+            if is_scsi and (is_new or not self._found[key].facts.get("started")):
+                start = partial(Client.vhost_start_scsi_controller, ctrlr=key.name)
+                yield Step(_LAST_STAGE, "start", key, "", start, item.where)
+
+    def _returns(self, store: Key) -> bool:
+        return store in self._wanted and store in self._found and self._survives(store)
+
+    def _lasts(self, item: Item) -> bool:
+        """Whether a new bdev or split can have data on it."""
+        if item.kind == "bdev":
+            return item.settings["type"] not in ("null", "malloc")
+        return bool(_location(item.name, self._all))
+
+    @staticmethod
+    def _is_void(item: Item) -> bool:
+        """The daemon does not list limits that limit nothing."""
+        return item.kind == "limit" and not any(item.settings.values())
+
+    def _creation(self, item: Item, stage: int, may_appear: bool) -> Step:
+        key, action, detail = item.key, "create", render.summary(item)
+        run: Callable[[Client], None] = partial(actions.create, item=item)
+        overwrite = key.kind == "store" and key.name in self._options.overwrite
+        self.after[key] = item
+        if key.kind == "store" and self._returns(key):
+            run = partial(Client.bdev_examine, name=item.settings["bdev"])
+            return Step(stage, "open", key, detail, run, item.where, reveals=True)
+        if key.kind == "store":
+            flag = f"--overwrite {key.name}"
+            run = partial(
+                actions.create_store, item=item, overwrite=overwrite, how_to_overwrite=flag
+            )
+            for other in [] if overwrite else self._going:
+                if other.kind in ("disk", "lun", "split") and self._found[other].bdev == item.bdev:
+                    self._object(key, f"{other} has its data there; {flag} destroys that")
+        if may_appear and key.kind in ("store", "volume"):
+            detail += "; unless it is found there" if detail else "if it is found there"
+        reveals = key.kind in ("bdev", "split")
+        return Step(stage, action, key, detail, run, item.where, overwrite, reveals)
+
+    def _update(self, item: Item, stage: int, difference: Gap) -> Step:
+        found = self._found[item.key]
+        changed = {key: item.settings[key] for key in difference.keys}
+        self.after[item.key] = replace(found, settings=found.settings | changed)
+        if self._is_void(item):
+            del self.after[item.key]
+        action = "grow" if item.kind in ("bdev", "volume") else "change"
+        detail = render.transitions(item, found, difference.keys)
+        return Step(stage, action, item.key, detail, partial(actions.update, item=item), item.where)

@@ -1,0 +1,66 @@
+"""Runs the `ringway` command against a daemon that keeps its state."""
+
+import json
+import shlex
+import textwrap
+
+import pytest
+from click.testing import CliRunner
+
+from ringway.cli import main
+from support.rig import ONE_CORE
+
+
+class Operator:
+    """`{dir}` in a command line or a document is the test's folder."""
+
+    def __init__(self, rig):
+        self.rig, self.daemon, self.rpc, self.folder = rig, rig.daemon, rig.rpc, rig.folder
+
+    def run(self, line, stdin=None):
+        words = shlex.split(line.replace("{dir}", str(self.folder)))
+        runner = CliRunner(env={"RINGWAY_SOCKET": str(self.daemon.rpc_socket)})
+        return runner.invoke(main, words, stdin, catch_exceptions=False)
+
+    def ok(self, line, stdin=None):
+        result = self.run(line, stdin)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def json(self, line, stdin=None):
+        return json.loads(self.ok(f"{line} --json", stdin))
+
+    def state(self):
+        methods = ("bdev_lvol_get_lvstores", "bdev_get_qos_groups", "state_get_missing")
+        return self.rig.state(), [self.rpc(method) for method in methods]
+
+    def refused(self, line, *words, stdin=None):
+        """Expect a failure that changes nothing, and whose message has all these words."""
+        before = self.state()
+        result = self.run(line, stdin)
+        assert result.exit_code in (1, 2), result.output
+        for word in words:
+            assert word in result.stderr
+        assert self.state() == before
+        return result.stderr
+
+    def document(self, text):
+        return textwrap.dedent(text).lstrip("\n").replace("{dir}", str(self.folder))
+
+    def apply(self, text, flags=""):
+        """Apply twice, and return the first time's changes. The second must have none."""
+        first = self.json(f"apply - {flags}", self.document(text))
+        assert self.changes(text, flags) == []
+        return [f"{c['action']} {c['kind']} {c['name']}" for c in first["changes"]]
+
+    def changes(self, text, flags=""):
+        return self.json(f"apply - {flags}", self.document(text))["changes"]
+
+    def apply_refused(self, text, flags, *words):
+        for mode in ("--dry-run", ""):
+            self.refused(f"apply - {flags} {mode}", *words, stdin=self.document(text))
+
+
+@pytest.fixture
+def op(start_rig, tmp_path):
+    return Operator(start_rig(*ONE_CORE, "--state-dir", tmp_path / "state"))
