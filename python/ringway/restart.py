@@ -1,0 +1,95 @@
+"""What a restart of the daemon would break, and what has not come back after one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ringway.client import Client
+from ringway.front_ends import FrontEnd
+from ringway.results import Bdev, Controller
+
+_RAM_DISK = "Malloc disk"
+
+
+@dataclass(frozen=True)
+class Session:
+    """`obstacle` says why its VM would be harmed, and is None if it would ride through."""
+
+    ctrlr: str
+    pid: int
+    started: bool
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the daemon serves at one moment. `disks` maps each controller to its bdevs."""
+
+    bdevs: list[str]
+    disks: dict[str, list[str]]
+    sessions: list[Session]
+
+    def obstacles(self) -> list[str]:
+        return [f"{each.ctrlr}: {each.obstacle}" for each in self.sessions if each.obstacle]
+
+
+def survey(client: Client) -> Survey:
+    bdevs = {bdev["name"]: bdev for bdev in client.bdev_get_bdevs()}
+    controllers = client.vhost_get_controllers()
+    front_end = cache(FrontEnd)
+
+    def obstacle(controller: Controller, pid: int) -> str | None:
+        if any(_is_in_ram(name, bdevs) for name in _bdevs_of(controller)):
+            return "its data is on a RAM disk, which would come back empty"
+        if not pid:
+            return "the daemon cannot see which process is connected"
+        try:
+            scsi = "scsi" in controller["backend_specific"]
+            return front_end(pid).obstacle(controller["socket"], scsi=scsi)
+        except PermissionError:
+            return f"cannot look into process {pid}; run this as root"
+        except OSError:
+            return f"process {pid} made the connection, and has ended; who has it now is not known"
+
+    sessions = [
+        Session(controller["ctrlr"], pid, session["started"], obstacle(controller, pid))
+        for controller in controllers
+        for session in controller["sessions"]
+        for pid in [session.get("pid", 0)]
+    ]
+    return Survey(list(bdevs), {each["ctrlr"]: _bdevs_of(each) for each in controllers}, sessions)
+
+
+def absences(client: Client, before: Survey) -> Iterator[str]:
+    """Name what `before` had and the daemon now lacks, but for sessions that were bound to end."""
+    causes = {call["params"].get("name"): call["error"] for call in client.state_get_missing()}
+    bdevs = {bdev["name"] for bdev in client.bdev_get_bdevs()}
+    controllers = {each["ctrlr"]: each for each in client.vhost_get_controllers()}
+    for name in before.bdevs:
+        if name not in bdevs:
+            yield f"bdev {name} is missing" + (f": {causes[name]}" if name in causes else "")
+    for name, served in before.disks.items():
+        if name not in controllers or not set(served) <= set(_bdevs_of(controllers[name])):
+            yield f"disk {name} is not served"
+    for old in before.sessions:
+        if old.obstacle or old.ctrlr not in controllers or not Path(f"/proc/{old.pid}").exists():
+            continue
+        now = controllers[old.ctrlr]["sessions"]
+        if not any(new["pid"] == old.pid and new["started"] >= old.started for new in now):
+            yield f"process {old.pid} has not resumed on {old.ctrlr}"
+
+
+def _bdevs_of(controller: Controller) -> list[str]:
+    backend = controller["backend_specific"]
+    if "block" in backend:
+        return [name] if (name := backend["block"]["bdev"]) else []
+    return [lun["bdev_name"] for target in backend.get("scsi", []) for lun in target["luns"]]
+
+
+def _is_in_ram(name: str, bdevs: dict[str, Bdev]) -> bool:
+    if not (bdev := bdevs.get(name)):
+        return False
+    layers = (each for each in bdev["driver_specific"].values() if isinstance(each, dict))
+    bases = (layer["base_bdev"] for layer in layers if "base_bdev" in layer)
+    return bdev["product_name"] == _RAM_DISK or any(_is_in_ram(base, bdevs) for base in bases)
