@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/control.h"
+#include "bdev/nvme.h"
 #include "perf/commands.h"
 #include "perf/job.h"
 #include "perf/stack.h"
@@ -34,6 +35,11 @@ int start_polling_reactors(cpu_set_t cpus, struct error *error)
     return name_errno(reactors_start(&cpus, true, error), error);
 }
 
+static struct bdev **stack_disks(const struct load *load, unsigned index)
+{
+    return load->disks + index * MAX(load->run->options->split, 1);
+}
+
 static int create_jobs(struct load *load, struct error *error)
 {
     struct run *run = load->run;
@@ -41,8 +47,8 @@ static int create_jobs(struct load *load, struct error *error)
 
     int rc =
         workload_buffers_size(run->options, run->disk_count * reactor_count, &buffers_bytes, error);
-    if (rc == 0)
-        rc = name_errno(stack_create(run->options, load->disks, error), error);
+    for (unsigned i = 0; rc == 0 && i < run->options->operand_count; i++)
+        rc = name_errno(stack_create(run->options, i, stack_disks(load, i), error), error);
     for (unsigned disk = 0; rc == 0 && disk < run->disk_count; disk++) {
         struct bdev *bdev = load->disks[disk];
         run->disks[disk].name = must_strdup(bdev->name);
@@ -151,7 +157,7 @@ int command_bdev(struct run *run, struct error *error)
     int rc = start_polling_reactors(run->options->cpus, error);
     if (rc < 0)
         return rc;
-    run_add_disks(run, MAX(run->options->split, 1));
+    run_add_disks(run, run->options->operand_count * MAX(run->options->split, 1));
     load = (struct load){
         .run = run,
         .disks = must_alloc(run->disk_count * sizeof(*load.disks)),
@@ -169,7 +175,9 @@ int command_bdev(struct run *run, struct error *error)
         return rc;
     for (unsigned i = 0; i < run->disk_count && load.users[i].bdev; i++)
         bdev_close(&load.users[i]);
-    stack_destroy(load.disks);
+    for (unsigned i = 0; i < run->options->operand_count; i++)
+        stack_destroy(stack_disks(&load, i));
+    nvme_drives_detach_all();
     bdevs_stop();
     control_unlock();
     reactors_stop();

@@ -1,5 +1,6 @@
 /* `ringway-perf vhost`: the event loop around the driver, for all VMs on one thread. */
 #include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -255,8 +256,12 @@ int command_vhost(struct run *run, struct error *error)
     };
     if (rc == 0)
         rc = start_vms(&load, error);
+    if (rc == 0 && options->pause)
+        raise(SIGSTOP);
     if (rc == 0)
         rc = measure(&load, error);
+    if (rc == 0 && options->pause)
+        raise(SIGSTOP);
     if (rc == 0 && options->verify)
         rc = read_back(&load, error);
     for (struct vm *vm = load.vms; vm < load.vms + load.vm_count; vm++) {

@@ -1,5 +1,4 @@
 /* ringway-perf: a load generator for vhost-user sockets, bdev stacks and NVMe drives. */
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,17 +14,16 @@ static const struct command_entry {
     const char *name;
     enum command command;
     const char *operand;
-    unsigned max_operands;
     const char *summary;
     int (*function)(struct run *run, struct error *error);
 } commands[] = {
-    {"vhost", COMMAND_VHOST, "SOCKET...", UINT_MAX,
+    {"vhost", COMMAND_VHOST, "SOCKET...",
      "Play one VM for each vhost-user socket, all from one thread.", command_vhost},
-    {"bdev", COMMAND_BDEV, "SPEC", 1,
-     "Drive a bdev in this process: null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH or\n"
-     "    uring_cmd:PATH.",
+    {"bdev", COMMAND_BDEV, "SPEC...",
+     "Drive bdevs in this process: null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH,\n"
+     "    uring_cmd:PATH or nvme:ADDRESS.",
      command_bdev},
-    {"nvme", COMMAND_NVME, "ADDRESS...", UINT_MAX,
+    {"nvme", COMMAND_NVME, "ADDRESS...",
      "Drive the queue pairs of NVMe drives that are bound to vfio-pci.", command_nvme},
 };
 
@@ -71,9 +69,8 @@ static int run_command(const struct command_entry *entry, int argc, char **argv)
         options_print_help(entry->command);
         return EXIT_SUCCESS;
     }
-    if (!options.operand_count || options.operand_count > entry->max_operands) {
-        error_format(&error, -EINVAL, "'%s' needs %s%s", entry->name,
-                     entry->max_operands == 1 ? "one " : "", entry->operand);
+    if (!options.operand_count) {
+        error_format(&error, -EINVAL, "'%s' needs %s", entry->name, entry->operand);
         return usage_error(entry, error.text);
     }
 

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/cpumask.h"
 #include "perf/chain.h"
@@ -95,6 +96,10 @@ static const struct flag flags[] = {
      "guest memory on 2 MiB hugepages"},
     {"batch", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(batch), 1, MAX_BATCH,
      "most requests reaped and resubmitted at once (32)"},
+    {"pause", 0, COMMAND_VHOST, VALUE_NONE, FIELD(pause), 0, 0,
+     "wait for SIGCONT before the first request and after the last"},
+    {"watch", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(watched_pid), 1, INT32_MAX,
+     "put the CPU time of process N, the target, in the JSON"},
     {"json", 0, ANY_COMMAND, VALUE_NONE, FIELD(json), 0, 0, "print the result as JSON"},
     {"quiet", 0, ANY_COMMAND, VALUE_NONE, FIELD(quiet), 0, 0, "no progress on standard error"},
     {"help", 'h', ANY_COMMAND, VALUE_NONE, FIELD(help), 0, 0, "print this help"},
@@ -271,6 +276,8 @@ int options_parse(struct options *options, enum command command, int argc, char 
         return fail(error, -EINVAL, "--target and --lun go with --scsi");
     if (options->verify && options->flush_percent == 100)
         return fail(error, -EINVAL, "--verify has nothing to check with only flushes");
+    if (options->watched_pid && clock_getcpuclockid(options->watched_pid, &options->watched_clock))
+        return fail(error, -EINVAL, "--watch: there is no process %" PRIu64, options->watched_pid);
     if (!options->count && options->seconds == 0)
         options->seconds = DEFAULT_SECONDS;
     return settle_ring_size(options, error);

@@ -53,6 +53,9 @@ struct options {
     bool reconnect;
     bool interrupts;
     bool hugepages;
+    bool pause;
+    uint64_t watched_pid; /* 0: none */
+    clockid_t watched_clock;
     bool scsi;
     uint64_t scsi_target, scsi_lun;
 

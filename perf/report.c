@@ -199,6 +199,9 @@ void report_json(const struct run *run)
     print_json_settings(run->options);
     printf("},\n  \"seconds\": %.6f,\n  \"cpu_seconds\": %.6f,\n  \"interrupted\": %s,\n",
            run->seconds, run->cpu_seconds, json_bool(run->interrupted));
+    printf("  \"warmup_ios\": %" PRIu64 ",\n", run->warmup_ios);
+    if (run->options->watched_pid)
+        printf("  \"watched_cpu_seconds\": %.6f,\n", run->watched_cpu_seconds);
     printf("  \"total\": {");
     print_json_result(run, &total);
     printf("},\n  \"latency_histogram_us\": [");

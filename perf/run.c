@@ -15,12 +15,17 @@ static void note_signal(int number)
     signalled = 1;
 }
 
-static double cpu_seconds(void)
+static double cpu_seconds(clockid_t clock)
 {
-    struct timespec used;
+    struct timespec used = {0};
 
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    clock_gettime(clock, &used);
     return used.tv_sec + (double)used.tv_nsec / NS_PER_S;
+}
+
+static double watched_cpu_seconds(const struct options *options)
+{
+    return options->watched_pid ? cpu_seconds(options->watched_clock) : 0;
 }
 
 static double seconds_between(uint64_t start_ticks, uint64_t end_ticks)
@@ -51,7 +56,8 @@ void run_destroy(struct run *run)
 static void enter_phase(struct run *run, enum run_phase phase)
 {
     run->phase = phase;
-    run->cpu_start_seconds = cpu_seconds();
+    run->cpu_start_seconds = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID);
+    run->watched_start_seconds = watched_cpu_seconds(run->options);
     run->phase_start_ticks = run->progress_ticks = clock_ticks();
     run->progress_ios = 0;
 }
@@ -90,6 +96,7 @@ enum run_order run_tick(struct run *run, uint64_t ios)
 
     show_progress(run, ios, now);
     if (run->phase == RUN_WARMING_UP && (signalled || elapsed >= options->warmup_seconds)) {
+        run->warmup_ios = ios;
         enter_phase(run, RUN_MEASURING);
         return RUN_RESET_STATS;
     }
@@ -105,7 +112,8 @@ enum run_order run_tick(struct run *run, uint64_t ios)
 void run_finish(struct run *run, uint64_t end_ticks)
 {
     run->seconds = seconds_between(run->phase_start_ticks, end_ticks);
-    run->cpu_seconds = cpu_seconds() - run->cpu_start_seconds;
+    run->cpu_seconds = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - run->cpu_start_seconds;
+    run->watched_cpu_seconds = watched_cpu_seconds(run->options) - run->watched_start_seconds;
     if (run->progress_line_open)
         fputs("\r\033[K", stderr);
     run->progress_line_open = false;

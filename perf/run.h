@@ -40,9 +40,10 @@ struct run {
     bool interrupted;
     uint64_t phase_start_ticks, progress_ticks, progress_ios;
     bool progress_line_open;
-    double cpu_start_seconds;
+    double cpu_start_seconds, watched_start_seconds;
+    uint64_t warmup_ios;
 
-    double seconds, cpu_seconds; /* set by run_finish() */
+    double seconds, cpu_seconds, watched_cpu_seconds; /* set by run_finish() */
 };
 
 /* The command names each disk, with memory that the run frees. */

@@ -9,7 +9,28 @@
 #include "bdev/nvme.h"
 #include "bdev/split.h"
 
-/* A bdev is named after its kind. Exactly one of the functions is set. */
+static void ignore_namespace(struct bdev *bdev)
+{
+}
+
+/* The drive's first namespace that can be served. */
+static int create_on_drive(const struct bdev_file_options *options, struct bdev **bdev,
+                           struct error *error)
+{
+    const struct nvme_namespace *ns;
+    struct nvme_drive *drive;
+
+    int rc = nvme_drive_attach(options->name, options->path, ignore_namespace, &drive, error);
+    if (rc < 0)
+        return rc;
+    nvme_foreach_namespace (ns, drive->controller)
+        if ((*bdev = nvme_drive_bdev(drive, ns)))
+            return 0;
+    return fail(error, -ENODEV, "%s has no namespace that can be served", options->path);
+}
+
+/* A bdev is named after its kind, and from the second on its number. Exactly one of the functions
+ * is set. */
 static const struct kind {
     const char *name;
     uint64_t default_bytes;
@@ -21,10 +42,11 @@ static const struct kind {
     {"uring", .create_on_file = bdev_uring_create},
     {"aio", .create_on_file = bdev_aio_create},
     {"uring_cmd", .create_on_file = bdev_uring_cmd_create},
+    {"nvme", .create_on_file = create_on_drive},
 };
 
-static int create_in_memory(const struct kind *kind, const char *size, struct bdev **bdev,
-                            struct error *error)
+static int create_in_memory(const struct kind *kind, const char *name, const char *size,
+                            struct bdev **bdev, struct error *error)
 {
     uint64_t bytes = kind->default_bytes;
 
@@ -32,25 +54,28 @@ static int create_in_memory(const struct kind *kind, const char *size, struct bd
         return fail(error, -EINVAL, "%s needs a size in whole sectors, such as 64M, not '%s'",
                     kind->name, size);
     struct bdev_memory_options memory = {
-        .name = kind->name, .num_blocks = bytes / SECTOR_BYTES, .block_size = SECTOR_BYTES};
+        .name = name, .num_blocks = bytes / SECTOR_BYTES, .block_size = SECTOR_BYTES};
     return kind->create_in_memory(&memory, bdev, error);
 }
 
-static int create_base(const struct options *options, struct bdev **bdev, struct error *error)
+static int create_base(const struct options *options, unsigned index, struct bdev **bdev,
+                       struct error *error)
 {
-    const char *spec = options->operands[0];
+    const char *spec = options->operands[index];
     size_t length = strcspn(spec, ":");
     const char *argument = spec[length] ? spec + length + 1 : NULL;
+    char name[NAME_BYTES];
 
     for (const struct kind *kind = kinds; kind < kinds + ARRAY_SIZE(kinds); kind++) {
         if (strlen(kind->name) != length || strncmp(kind->name, spec, length) != 0)
             continue;
+        snprintf(name, sizeof(name), index ? "%s-%u" : "%s", kind->name, index + 1);
         if (kind->create_in_memory)
-            return create_in_memory(kind, argument, bdev, error);
+            return create_in_memory(kind, name, argument, bdev, error);
         if (options->volume_depth)
             return fail(error, -EINVAL, "--volume needs null or malloc: it would destroy a file");
         struct bdev_file_options file = {
-            .name = kind->name,
+            .name = name,
             .path = argument,
             .read_only = !options_write(options) && options->flush_percent == 0,
         };
@@ -58,7 +83,8 @@ static int create_base(const struct options *options, struct bdev **bdev, struct
             return kind->create_on_file(&file, bdev, error);
     }
     return fail(error, -EINVAL,
-                "'%s' is none of null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH, uring_cmd:PATH",
+                "'%s' is none of null[:SIZE], malloc[:SIZE], uring:PATH, aio:PATH, uring_cmd:PATH, "
+                "nvme:ADDRESS",
                 spec);
 }
 
@@ -70,7 +96,7 @@ static int create_volume(struct bdev **disk, unsigned depth, struct error *error
     struct lvol *lvol, *snapshot;
     char name[16];
 
-    int rc = lvol_store_create(*disk, &(struct lvol_store_options){"perf"}, &store, error);
+    int rc = lvol_store_create(*disk, &(struct lvol_store_options){(*disk)->name}, &store, error);
     if (rc < 0)
         return rc;
 
@@ -91,9 +117,10 @@ static int create_volume(struct bdev **disk, unsigned depth, struct error *error
     return rc;
 }
 
-int stack_create(const struct options *options, struct bdev **disks, struct error *error)
+int stack_create(const struct options *options, unsigned index, struct bdev **disks,
+                 struct error *error)
 {
-    int rc = create_base(options, &disks[0], error);
+    int rc = create_base(options, index, &disks[0], error);
     if (rc == 0 && options->volume_depth)
         rc = create_volume(&disks[0], options->volume_depth, error);
     if (rc < 0 || !options->split)
@@ -117,6 +144,7 @@ void stack_destroy(struct bdev **disks)
     }
     if (base && base->ops == &lvol_ops)
         base = lvol_of(base)->store->base;
-    if (base)
+    /* A drive takes its bdevs with it. */
+    if (base && base->ops != &bdev_nvme_ops)
         bdev_remove(base);
 }

@@ -212,6 +212,8 @@ def test_perf_drives_queue_pairs(lab):
         (SECOND, 400),
     ]
     assert result["total"]["blocks_read_back"]
+    result = json.loads(lab.guest.run(f"{PERF} bdev nvme:{FIRST} nvme:{SECOND} {flags}").stdout)
+    assert [disk["ios"] for disk in result["disks"]] == [400, 400]
     for flags, words in [("--namespace 3", "metadata"), ("-b 1M", "at most 524288")]:
         assert words in lab.guest.run(f"{PERF} nvme {FIRST} {flags}", check=False).stderr
 

@@ -29,6 +29,16 @@ def test_verified_io(tmp_path, kind, flags, disks):
     assert min(total["reads"], total["flushes"], total["blocks_read_back"]) > 0
 
 
+def test_several_stacks(tmp_path):
+    specs = ["malloc:8M", "malloc:8M", f"aio:{tool.blank_file(tmp_path / 'disk')}"]
+    result = tool.result("bdev", *specs, *tool.VERIFIED_MIX, "--count=101", "--split=2")
+    names = [f"{base}p{part}" for base in ("malloc", "malloc-2", "aio-3") for part in (0, 1)]
+    assert [(disk["name"], disk["ios"]) for disk in result["disks"]] == [(n, 101) for n in names]
+    assert (
+        tool.result("bdev", "null:1G", "null:1G", "--volume=2", "--count=9")["total"]["ios"] == 18
+    )
+
+
 def test_verified_io_on_a_volume(tmp_path):
     flags = [*tool.VERIFIED_MIX, "--count=1001", f"--cpumask={str(CPUS).replace(' ', '')}"]
     total = tool.result("bdev", "malloc:24M", "--volume=3", *flags)["total"]
