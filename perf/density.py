@@ -5,34 +5,30 @@ SPDK_VHOST names SPDK's vhost program, which then runs the `vms` and `idle` case
 """
 
 import argparse
-import json
 import os
-import resource
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from compare import (
-    ROOT,
-    SPDK_FLAGS,
-    BenchmarkError,
-    Target,
-    check_idle,
-    provision,
-    running,
-    spread,
-)
+from checkout import ROOT
 
 from ringway import Client, RingwayError
+from ringway.bench.daemons import Daemon, Ringway, Spdk
+from ringway.bench.errors import BenchmarkError
+from ringway.bench.host import check_idle, cpu_seconds
+from ringway.bench.perf import Perf
+from ringway.bench.processes import child, interruptible
+from ringway.bench.stats import spread
+from ringway.bench.work import MIB, NULL, Layout
 
 CPUS = sorted(os.sched_getaffinity(0))
 TARGET_CPU, LOAD_CPU = CPUS[0], CPUS[-1]
-MIB = 1 << 20
+PERF = Perf(ROOT / "build/ringway-perf")
 SOLD_IOPS = 25_000
 
 
@@ -41,47 +37,40 @@ def targets() -> list[str]:
 
 
 @contextmanager
-def serving(name: str, disks: int) -> Iterator[tuple[Target, Client]]:
-    peer = [os.environ.get("SPDK_VHOST", ""), *SPDK_FLAGS]
-    with running(
-        name, peer if name == "spdk" else [f"{ROOT}/build/ringwayd"], TARGET_CPU
-    ) as target:
-        provision(target, disks, packed=False)
-        with Client(target.folder / "rpc") as client:
-            yield target, client
-
-
-def perf_command(sockets: Sequence[Path], *flags: str) -> list[str]:
-    command = [f"{ROOT}/build/ringway-perf", "vhost", "--json", "--quiet"]
-    return [*command, f"--cpumask=[{LOAD_CPU}]", *flags, *map(str, sockets)]
+def serving(name: str, disks: int) -> Iterator[tuple[Daemon, Client]]:
+    cpus = [TARGET_CPU]
+    target = Spdk(Spdk.locate(), cpus) if name == "spdk" else Ringway(ROOT / "build/ringwayd", cpus)
+    with target:
+        target.serve(Layout((NULL,), disks))
+        yield target, target.client
 
 
 def load(sockets: Sequence[Path], seconds: float, *flags: str) -> Any:
-    command = perf_command(sockets, f"--time={seconds}", "--warmup=0.3", *flags)
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise BenchmarkError(result.stderr.strip())
-    return json.loads(result.stdout)
+    return PERF.run("vhost", [LOAD_CPU], f"--time={seconds}", "--warmup=0.3", *flags, *sockets)
+
+
+def background_load(
+    sockets: Sequence[Path], *flags: str
+) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    command = PERF.command("vhost", [LOAD_CPU], "--time=600", *flags, *sockets)
+    return child(command, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
 def connected(client: Client, sockets: Sequence[Path]) -> Iterator[None]:
     """Front ends that have each done some I/O, and are then frozen."""
-    with subprocess.Popen(perf_command(sockets, "--time=600"), stdout=subprocess.DEVNULL) as perf:
-        try:
-            names = {socket.name for socket in sockets}
-            while any(
-                bdev["num_read_ops"] < 1000
-                for bdev in client.bdev_get_iostat()["bdevs"]
-                if bdev["name"] in names
-            ):
-                if perf.poll() is not None:
-                    raise BenchmarkError("the idle front ends did not start")
-                time.sleep(0.1)
-            perf.send_signal(signal.SIGSTOP)
-            yield
-        finally:
-            perf.kill()
+    with background_load(sockets) as perf:
+        names = {socket.name for socket in sockets}
+        while any(
+            bdev["num_read_ops"] < 1000
+            for bdev in client.bdev_get_iostat()["bdevs"]
+            if bdev["name"] in names
+        ):
+            if perf.poll() is not None:
+                raise BenchmarkError("the idle front ends did not start")
+            time.sleep(0.1)
+        perf.send_signal(signal.SIGSTOP)
+        yield
 
 
 def measure_limits(seconds: float) -> None:
@@ -133,11 +122,6 @@ def measure_memory(_seconds: float) -> None:
             print(f"{disks} connected disks: {own_memory(target.process.pid):.1f} MiB")
 
 
-def cpu_seconds(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
-
-
 def measure_idle(seconds: float) -> None:
     for name in targets():
         with serving(name, 100) as (target, client), connected(client, target.sockets(100)):
@@ -172,13 +156,9 @@ def measure_fairness(seconds: float) -> None:
             client.bdev_malloc_create(socket.name, 1 << 19, 512)
             client.vhost_create_blk_controller(socket.name, socket.name)
         for flags in (["--depth=1024", "-b4k"], ["--depth=32", "-b8M"]):
-            command = perf_command([hog], "--time=600", "--interrupts", *flags)
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as perf:
-                try:
-                    time.sleep(1)
-                    total = load([small], seconds, "--depth=1", "--interrupts")["total"]
-                finally:
-                    perf.kill()
+            with background_load([hog], "--interrupts", *flags):
+                time.sleep(1)
+                total = load([small], seconds, "--depth=1", "--interrupts")["total"]
             latency = total["latency_us"]
             print(
                 f"beside {' '.join(flags)}: {total['iops']:,.0f} IOPS,"
@@ -206,15 +186,13 @@ def main() -> None:
         parser.error(f"there is no case {min(unknown)}")
     if TARGET_CPU == LOAD_CPU or args.seconds <= 0:
         parser.error("this needs two CPUs, and --seconds above 0")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        check_idle([TARGET_CPU, LOAD_CPU], args.force)
-        for case in args.cases or CASES:
-            print(f"== {case}", flush=True)
-            CASES[case](args.seconds)
-    except (BenchmarkError, RingwayError, OSError) as error:
+        with interruptible():
+            check_idle([TARGET_CPU, LOAD_CPU], args.force)
+            for case in args.cases or CASES:
+                print(f"== {case}", flush=True)
+                CASES[case](args.seconds)
+    except (RingwayError, OSError) as error:
         sys.exit(f"density.py: {error}")
     except KeyboardInterrupt:
         sys.exit("density.py: interrupted")

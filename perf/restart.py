@@ -9,13 +9,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from compare import DEADLINE_SECONDS, ROOT, BenchmarkError, check_idle, spread
+from checkout import ROOT
 
 from ringway import Client, RingwayError
+from ringway.bench.errors import BenchmarkError
+from ringway.bench.host import check_idle
+from ringway.bench.processes import DEADLINE_SECONDS
+from ringway.bench.stats import spread
 
 
 def start(folder: Path) -> subprocess.Popen[bytes]:
-    command = [ROOT / "build/ringwayd", "-S", folder, "-r", folder / "rpc"]
+    command: list[str | Path] = [ROOT / "build/ringwayd", "-S", folder, "-r", folder / "rpc"]
     return subprocess.Popen([*command, "--state-dir", folder / "state"], stderr=subprocess.DEVNULL)
 
 
@@ -76,7 +80,7 @@ def main() -> None:
         check_idle(sorted(os.sched_getaffinity(0)), args.force)
         with tempfile.TemporaryDirectory(prefix="ringway-restart-", dir="/var/tmp") as folder:
             measure(Path(folder), args.disks, args.turns)
-    except (BenchmarkError, RingwayError, OSError, subprocess.CalledProcessError) as error:
+    except (RingwayError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"restart.py: {error}")
 
 

@@ -7,11 +7,8 @@ space is used for a while.
 
 import argparse
 import functools
-import json
 import os
-import signal
 import struct
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,9 +16,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from compare import ROOT, BenchmarkError, Target, await_rpc, neighbour_ratios, running, spread
+from checkout import ROOT
 
 from ringway import Client, RingwayError
+from ringway.bench.daemons import Ringway
+from ringway.bench.perf import Perf
+from ringway.bench.processes import interruptible
+from ringway.bench.stats import neighbour_ratios, spread
+from ringway.bench.target import Target
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 # The default geometry, in clusters of 1 MiB. See docs/volume-format.md.
@@ -32,12 +34,9 @@ RUN_CLUSTERS = 4
 
 @contextmanager
 def daemon(args: argparse.Namespace) -> Iterator[tuple[Target, Client]]:
-    with (
-        running("ringway", [str(args.build / "ringwayd")], args.cpus[0]) as target,
-        Client(target.folder / "rpc", timeout=600) as client,
-    ):
-        await_rpc(target, client)
-        yield target, client
+    with Ringway(args.build / "ringwayd", args.cpus[:1]) as target:
+        target.start()
+        yield target, target.client
 
 
 def sparse_file(path: Path, size: int) -> Path:
@@ -114,12 +113,8 @@ def measure_open(args: argparse.Namespace, folder: Path, size: int, volumes: int
 
 def load(args: argparse.Namespace, target: Target, ctrlr: str, *flags: str) -> float:
     """Run ringway-perf, and return its IOPS."""
-    command = [str(args.build / "ringway-perf"), "vhost", "--json", "--quiet", "--depth=32"]
-    command += [f"--cpumask=[{args.cpus[-1]}]", *flags, str(target.folder / ctrlr)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise target.failure(result.stderr.strip())
-    return float(json.loads(result.stdout)["total"]["iops"])
+    perf, socket = Perf(args.build / "ringway-perf"), target.folder / ctrlr
+    return float(perf.run("vhost", args.cpus[-1:], "--depth=32", *flags, socket)["total"]["iops"])
 
 
 def measure_io(args: argparse.Namespace, folder: Path, kind: str) -> None:
@@ -184,7 +179,6 @@ def main() -> None:
     add("--build", type=Path, default=ROOT / "build", help="the folder with Ringway's programs")
     args = parser.parse_args()
     args.cpus = sorted(os.sched_getaffinity(0))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     parts: list[tuple[str, Callable[[Path], None]]] = [
         ("open", lambda folder: measure_open(args, folder, 256 * GIB, 100)),
         ("open", lambda folder: measure_open(args, folder, 8 * TIB, 1000)),
@@ -195,9 +189,9 @@ def main() -> None:
     try:
         for name, measure in parts:
             if args.only in (None, name):
-                with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+                with interruptible(), tempfile.TemporaryDirectory(dir=args.folder) as folder:
                     measure(Path(folder).resolve())
-    except (BenchmarkError, RingwayError, OSError) as error:
+    except (RingwayError, OSError) as error:
         sys.exit(f"volumes.py: {error}")
 
 

@@ -1,0 +1,1 @@
+"""The benchmarks of `ringway bench`. Only `report` and `plots` need the extra `bench`."""

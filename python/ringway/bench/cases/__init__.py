@@ -1,0 +1,18 @@
+"""The cases. The docstring of each is its title and its text in the report."""
+
+from collections.abc import Callable
+
+from ringway.bench.cases import bdev, density, scaling, simple, targets
+from ringway.bench.session import Session
+
+CASES: dict[str, Callable[[Session], None]] = {
+    "targets": targets.targets,
+    "scaling": scaling.scaling,
+    "density": density.density,
+    "drive": simple.drive,
+    "bdev": bdev.bdev,
+    "sequential": simple.sequential,
+    "placement": simple.placement,
+    "custom": simple.custom,
+}
+DEFAULT_CASES = tuple(name for name in CASES if name != "custom")

@@ -1,0 +1,153 @@
+"""Each case runs on real targets, and has the points that it should."""
+
+import os
+import sys
+
+import pytest
+
+from bench.command import contenders, grid, measure, needs_two_cpus, reasons
+from ringway.bench.cases import density
+from ringway.bench.contenders import serving
+from ringway.bench.daemons import Ringway
+from ringway.bench.perf import Perf
+from ringway.bench.qemu_peers import StorageDaemon
+from ringway.bench.settings import Settings
+from ringway.bench.work import NULL, Layout, Workload
+from support.daemon import BUILD, RELEASE
+
+pytestmark = needs_two_cpus
+MIXES = ["random read", "random write", "random 70/30"]
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """ringwayd in SPDK's place. It takes the same calls, and all flags but two."""
+    program = tmp_path / "vhost"
+    program.write_text(
+        f"#!{sys.executable} -S\nimport os, sys\n"
+        "flags = [a for a in sys.argv if a not in ('--num-trace-entries', '0', '--huge-unlink')]\n"
+        f"os.execv({str(RELEASE)!r}, flags)\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("SPDK_VHOST", str(program))
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_targets(folder):
+    rows = "split,packed,scsi,volumes,many-vms,latency"
+    case = measure(folder, "--rows", rows, "--turns=2")["targets"]
+    assert [(v["row"], v["metric"], v["at_least"] or v["at_most"]) for v in case["verdicts"]] == [
+        ("split", "iops", 3.5),
+        ("packed", "iops", 3),
+        ("scsi", "iops", 2.5),
+        ("volumes", "iops", 1.8),
+        ("many-vms", "iops", 2.5),
+        ("latency", "p50_us", 1.1),
+    ]
+    for verdict, chart in zip(case["verdicts"], case["charts"], strict=True):
+        series = chart["points"][0]["series"]
+        (a, c), (b, d) = (
+            [turn[verdict["metric"]] for turn in series[name]["turns"]]
+            for name in ("ringway", "spdk")
+        )
+        low, median, high = sorted([a / b, c / b, c / d])
+        assert verdict["ratio"] == {"median": median, "low": low, "high": high}
+
+
+def test_cpu_time_on_files(folder):
+    case = measure(folder, "--rows=files", "--seconds=0.1")["targets"]
+    (turn,) = case["charts"][0]["points"][0]["series"]["ringway"]["turns"]
+    assert min(turn["cpu_us"], turn["busy_us"]) > 0
+    assert not case["verdicts"]
+    assert "against SPDK, which did not run" in reasons(case)
+
+
+def test_scaling(folder):
+    cpus = sorted(os.sched_getaffinity(0))
+    case = measure(folder, "scaling", f"--target-cpus={cpus[0]}")["scaling"]
+    stacks, rings = case["charts"]
+    assert grid(stacks) == grid(rings) == [(mix, 1) for mix in MIXES]
+    assert [(ratio["of"], ratio["to"]) for ratio in stacks["points"][0]["ratios"]] == [
+        (f"ringway, {device} on volumes", f"ringway, {device} on splits")
+        for device in ("SCSI", "blk")
+    ]
+    assert contenders(rings) == ["ringway, split ring", "qsd, split ring", "ringway, packed ring"]
+    assert "qsd, packed ring: it has no packed rings" in reasons(case)
+    assert "more than one core: each reactor needs a CPU" in reasons(case)
+
+
+def test_two_cores(folder):
+    """With only two CPUs to be had, the reactors share them with the load."""
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    sizes = {"turns": 1, "seconds": 0.05, "size_mib": 8, "folder": folder}
+    settings = Settings(cases=[], target_cpus=cpus, load_cpus=cpus, **sizes)
+    layout, perf = Layout((NULL,), vms=4, cores=2), Perf(BUILD / "ringway-perf")
+    for target in (Ringway(RELEASE, cpus), StorageDaemon(StorageDaemon.locate(), cpus)):
+        with serving(target, layout, perf, settings) as run:
+            for _ in range(2):
+                sample = run(Workload())
+                assert sum(sample.histogram.values()) == sample.figures["ios"] > 0
+            if target.name == "ringway":
+                target.resume()
+                masks = [int(each["cpumask"], 16) for each in target.client.vhost_get_controllers()]
+                assert masks == [1 << cpu for cpu in cpus] * 2
+                assert all(
+                    each["num_read_ops"] for each in target.client.bdev_get_iostat()["bdevs"]
+                )
+
+
+def test_density(folder, monkeypatch):
+    monkeypatch.setattr(density, "COUNTS", (2, 8))
+    monkeypatch.setattr(density, "all_served", lambda point, target: point.x <= 5)
+    case = measure(folder, "density", "--full")["density"]
+    ladder, search = case["charts"]
+    assert grid(ladder) == [(mix, vms) for vms in (2, 8) for mix in MIXES]
+    assert contenders(ladder) == ["ringway", "qsd"]
+    assert [x for _, x in grid(search)] == [4, 6, 5] * 2
+    assert case["most_vms"] == {"ringway": 5, "qsd": 5}
+
+
+def test_drive_and_sequential(folder):
+    cases = measure(folder, "drive", "sequential", "placement", "--peers=qsd")
+    (shared,), (sequential,) = cases["drive"]["charts"], cases["sequential"]["charts"]
+    assert grid(shared) == [(mix, depth) for depth in (1, 8, 32, 64, 128, 192) for mix in MIXES]
+    assert contenders(shared) == contenders(sequential) == ["ringway", "qsd"]
+    assert len(set(grid(sequential))) == 12
+    for point in sequential["points"]:
+        (turn,) = point["series"]["ringway"]["turns"]
+        assert turn["mib_per_second"] == pytest.approx(turn["iops"] * point["x"] / 1024, rel=0.02)
+    assert "it needs --remote" in reasons(cases["placement"])
+
+
+def test_bdev(folder):
+    case = measure(folder, "bdev", "--seconds=0.02")["bdev"]
+    overhead, depths, latency, cores = case["charts"]
+    assert [(ratio["of"], ratio["to"]) for ratio in overhead["points"][0]["ratios"]] == [
+        ("volume on malloc", "malloc"),
+        ("aio", "fio libaio"),
+        ("uring", "fio io_uring"),
+    ]
+    assert contenders(cores) == ["null", "malloc", "volume on malloc", "aio", "uring"]
+    assert [x for _, x in grid(depths)] == [1, 8, 64, 512]
+    for series in latency["points"][0]["series"].values():
+        assert sum(count for _, count in series["histogram_us"]) == series["turns"][0]["ios"]
+    for absent in ("uring_cmd:", "bare driver:", "scaling with drives:"):
+        assert absent in reasons(case)
+
+
+def test_custom(folder):
+    flags = ["--vms=3", "--depth=2", "--scsi", "--packed", "--perf-flag=--block-size=8k"]
+    case = measure(folder, "custom", "--interrupts", *flags)["custom"]
+    (turn,) = case["charts"][0]["points"][0]["series"]["ringway"]["turns"]
+    assert turn["mib_per_second"] == pytest.approx(turn["iops"] / 128, rel=0.02)
+    assert reasons(case) == "qsd: it has no SCSI"
+
+
+def test_fio_in_guests(folder):
+    flags = ["--guests", "--peers=virtio-blk", "--vms=1", "--depth=4", "--seconds=0.5"]
+    (chart,) = measure(folder, "custom", *flags)["custom"]["charts"]
+    assert contenders(chart) == ["ringway", "virtio-blk"]
+    for series in chart["points"][0]["series"].values():
+        (turn,) = series["turns"]
+        assert 0 < turn["p50_us"] <= turn["p99.99_us"]
+        assert turn["mib_per_second"] == pytest.approx(turn["iops"] / 256, rel=0.02)
