@@ -15,6 +15,7 @@
 #define DEFAULT_SECONDS 10
 #define DEFAULT_RING_SIZE 128 /* QEMU's */
 #define MAX_SECONDS 100000000
+#define MAX_PID (1 << 22) /* above any that Linux gives */
 #define FIRST_LONG_CODE 256
 #define FIELD(name) offsetof(struct options, name)
 
@@ -98,7 +99,7 @@ static const struct flag flags[] = {
      "most requests reaped and resubmitted at once (32)"},
     {"pause", 0, COMMAND_VHOST, VALUE_NONE, FIELD(pause), 0, 0,
      "wait for SIGCONT before the first request and after the last"},
-    {"watch", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(watched_pid), 1, INT32_MAX,
+    {"watch", 0, COMMAND_VHOST, VALUE_NUMBER, FIELD(watched_pid), 1, MAX_PID,
      "put the CPU time of process N, the target, in the JSON"},
     {"json", 0, ANY_COMMAND, VALUE_NONE, FIELD(json), 0, 0, "print the result as JSON"},
     {"quiet", 0, ANY_COMMAND, VALUE_NONE, FIELD(quiet), 0, 0, "no progress on standard error"},

@@ -32,7 +32,7 @@ def test_help_warns_that_writing_destroys_data(args):
         ("bdev null --count 1 --warmup 1", "--warmup goes with --time"),
         ("bdev null --verify --flush-percent 100", "nothing to check"),
         ("bdev null --cpumask [1023]", "CPU 1023 is not available"),
-        ("vhost absent --watch 2147483647", "there is no process"),
+        ("vhost absent --watch 4194304", "there is no process"),
         ("vhost absent --ring-size 100", "a power of two"),
         ("vhost absent --ring-size 128 --no-indirect", "--ring-size of at least 192"),
     ],
