@@ -12,9 +12,14 @@ _HEALTH_INTERVAL_S = 0.25
 class Channel:
     """One end of a socket pair. QEMU inherits the other, `remote`. For one thread at a time."""
 
-    def __init__(self, check_health: Callable[[], None]) -> None:
-        """`check_health` runs during a wait, and raises if no line can come any more."""
-        self._socket, self.remote = socket.socketpair()
+    def __init__(
+        self, check_health: Callable[[], None], connected: socket.socket | None = None
+    ) -> None:
+        """`check_health` runs during a wait, and raises if no line can come any more.
+
+        `connected` takes the pair's place, for a QEMU that another program has started.
+        """
+        self._socket, self.remote = (connected, connected) if connected else socket.socketpair()
         self._check_health = check_health
         self._received = bytearray()
 
