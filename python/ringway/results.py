@@ -88,6 +88,7 @@ class Controller(TypedDict):
     delay_base_us: int
     iops_threshold: int
     socket: str
+    packed_ring: bool
     sessions: list[dict[str, Any]]
     backend_specific: ControllerBackend
 

@@ -1,0 +1,111 @@
+"""Options that the verbs for QEMU and libvirt share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from ringway.qemu import SCSI_RECONNECT_SINCE, Qemu, QemuError, find_qemu, parse_version
+from ringway.units import MIB, parse_size
+from ringway.vm.device import MAX_BLK_QUEUES, QUEUE_SIZES, Device
+
+MIN_MEMORY_BYTES = 16 * MIB
+MAX_MEMORY_BYTES = 16 << 40
+
+_Verb = TypeVar("_Verb", bound=Callable[..., Any])
+
+
+def _all(*options: Callable[[Any], Any]) -> Callable[[_Verb], _Verb]:
+    def decorate(verb: _Verb) -> _Verb:
+        for option in reversed(options):
+            verb = option(verb)
+        return verb
+
+    return decorate
+
+
+def _memory(ctx: click.Context, param: click.Parameter, text: str) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+    if size % MIB or not MIN_MEMORY_BYTES <= size <= MAX_MEMORY_BYTES:
+        raise click.BadParameter("give whole MiB from 16M to 16T, with a unit, such as 4G")
+    return size
+
+
+controllers_argument = click.argument("controllers", metavar="CTRLR...", nargs=-1, required=True)
+
+queue_options = _all(
+    click.option(
+        "--queues",
+        type=click.IntRange(1, MAX_BLK_QUEUES),
+        metavar="N",
+        help="Queues of each device.  [default: one for each vCPU]",
+    ),
+    click.option(
+        "--queue-size",
+        type=click.Choice([str(size) for size in QUEUE_SIZES]),
+        callback=lambda ctx, param, text: text and int(text),
+        help="Entries in each queue.  [default: 128]",
+    ),
+)
+
+memory_options = _all(
+    click.option(
+        "--memory",
+        default="2G",
+        show_default=True,
+        metavar="SIZE",
+        callback=_memory,
+        help="The guest's memory.",
+    ),
+    click.option("--hugepages", is_flag=True, help="Take it from the host's reserved hugepages."),
+)
+
+qemu_options = _all(
+    click.option("--qemu", "program", metavar="PROGRAM", help="The QEMU that will run the guest."),
+    click.option("--qemu-version", metavar="X.Y", help="Write for this version, and run no QEMU."),
+)
+
+libvirt_options = _all(
+    click.argument("domain"),
+    click.argument("controller", metavar="CTRLR"),
+    click.option(
+        "-c",
+        "--connect",
+        "uri",
+        metavar="URI",
+        help="libvirt's address, such as qemu:///system.  [default: the same as for virsh]",
+    ),
+    click.option("--live", is_flag=True, help="Change only the running guest."),
+    click.option("--config", is_flag=True, help="Change only the definition, for the next start."),
+)
+
+
+def choose_qemu(program: str | None, version: str | None) -> Qemu:
+    if program is not None and version is not None:
+        raise click.UsageError("give --qemu or --qemu-version, not both")
+    if version is not None:
+        return Qemu(parse_version(version))
+    try:
+        return find_qemu(program)
+    except QemuError as error:
+        raise QemuError(f"{error}; give --qemu PROGRAM, or --qemu-version X.Y") from error
+
+
+def refuse_options(ctx: click.Context, names: Sequence[str], reason: str) -> None:
+    """Fail if the user gave one of these options, which would have no effect."""
+    for param in ctx.command.params:
+        source = ctx.get_parameter_source(param.name or "")
+        if param.name in names and source is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{param.opts[-1]} {reason}")
+
+
+def warn_of_scsi(devices: Sequence[Device], qemu: Qemu) -> None:
+    if any(device.scsi for device in devices) and not qemu.reconnects_scsi:
+        click.echo(
+            f"Warning: {qemu} cannot reconnect a SCSI controller, so the guest loses those disks "
+            f"if the daemon restarts. {Qemu(SCSI_RECONNECT_SINCE)} can.",
+            err=True,
+        )

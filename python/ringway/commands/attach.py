@@ -1,0 +1,53 @@
+"""`ringway attach`: gives a controller to a libvirt domain."""
+
+import click
+
+from ringway.client import Client
+from ringway.commands import _vm
+from ringway.vm.device import find_devices
+
+
+@click.command()
+@_vm.libvirt_options
+@_vm.queue_options
+@click.option("--target", metavar="NAME", help="Such as vdb.  [default: the first that is free]")
+@click.option("--force", is_flag=True, help="Attach it even if another VM has it.")
+@click.pass_obj
+def attach(
+    client: Client,
+    domain: str,
+    controller: str,
+    uri: str | None,
+    live: bool,
+    config: bool,
+    queues: int | None,
+    queue_size: int | None,
+    target: str | None,
+    force: bool,
+) -> None:
+    """Give a disk to a libvirt DOMAIN: at once if it runs, and in its definition."""
+    from ringway.vm.domains import LIVE, describe_scopes, open_domain  # noqa: PLC0415
+
+    with open_domain(uri, domain, live=live, config=config) as machine:
+        (device,) = find_devices(
+            client, [controller], cpus=machine.cpus(), queues=queues, queue_size=queue_size
+        )
+        endangered = machine.gives_memory_back() and client.bdev_nvme_get_controllers()
+        changed = machine.attach(device, target, force)
+        if changed:
+            _vm.warn_of_scsi([device], machine.qemu())
+        if changed & LIVE and not machine.hot_plug_reconnects():
+            click.echo(
+                "Warning: with this libvirt, a hot-plugged disk does not reconnect. Until the "
+                "domain is shut down and started, a restart of the daemon would hang this disk.",
+                err=True,
+            )
+        role = machine.target(device.socket) or "a SCSI controller"
+    if endangered:
+        click.echo(
+            f"Warning: domain '{domain}' has a balloon or virtio-mem, and the daemon's NVMe driver "
+            "pins its memory. Taking memory back from this guest corrupts its data.",
+            err=True,
+        )
+    when = describe_scopes(changed) if changed else "already"
+    click.echo(f"Domain '{domain}' has '{controller}' as {role} {when}.")

@@ -1,0 +1,100 @@
+"""`ringway libvirt-xml`: libvirt's XML for controllers, or for a domain on them."""
+
+from uuid import UUID
+
+import click
+
+from ringway.commands import _vm
+from ringway.vm.device import find_devices
+from ringway.vm.elements import Domain, device_elements, domain_element, to_text
+
+# With more, a q35 machine needs an IOMMU.
+MAX_CPUS = 255
+
+_OF_A_DOMAIN = ("uuid", "memory", "hugepages", "cpus", "accel", "uefi", "networks", "bridges")
+
+
+@click.command("libvirt-xml")
+@_vm.controllers_argument
+@_vm.queue_options
+@click.option("--target", default="vda", show_default=True, metavar="NAME", help="The first disk.")
+@_vm.qemu_options
+@click.option("--domain", metavar="NAME", help="Print a whole domain, with the options below.")
+@click.option("--uuid", type=click.UUID, help="Its UUID.  [default: from its name and this host]")
+@_vm.memory_options
+@click.option(
+    "--cpus",
+    type=click.IntRange(1, MAX_CPUS),
+    default=2,
+    show_default=True,
+    metavar="N",
+    help="Its vCPUs.",
+)
+@click.option(
+    "--accel",
+    type=click.Choice(["kvm", "tcg"]),
+    default="kvm",
+    show_default=True,
+    help="tcg emulates the CPU, on a host without KVM.",
+)
+@click.option("--uefi", is_flag=True, help="Boot by UEFI, and not by BIOS.")
+@click.option(
+    "--network", "networks", multiple=True, metavar="NAME", help="Join a libvirt network."
+)
+@click.option(
+    "--bridge", "bridges", multiple=True, metavar="NAME", help="Join a bridge of the host."
+)
+@click.pass_context
+def libvirt_xml(
+    ctx: click.Context,
+    controllers: tuple[str, ...],
+    queues: int | None,
+    queue_size: int | None,
+    target: str,
+    program: str | None,
+    qemu_version: str | None,
+    domain: str | None,
+    uuid: UUID | None,
+    memory: int,
+    hugepages: bool,
+    cpus: int,
+    accel: str,
+    uefi: bool,
+    networks: tuple[str, ...],
+    bridges: tuple[str, ...],
+) -> None:
+    """Print libvirt's XML for disks, or a whole domain that boots from the first.
+
+    A blk controller is a <disk>, which belongs in <devices>. SCSI controllers are a
+    <qemu:commandline>, which belongs in <domain>.
+
+    \b
+    ringway libvirt-xml vm1 --domain vm1 --memory 4G --network default >vm1.xml
+    virsh define vm1.xml
+    """
+    if domain is None:
+        _vm.refuse_options(ctx, _OF_A_DOMAIN, "has no effect without --domain")
+    devices = find_devices(ctx.obj, controllers, cpus=cpus, queues=queues, queue_size=queue_size)
+    qemu = None
+    # For blk, libvirt itself knows how its QEMU spells things.
+    if any(device.scsi for device in devices) or qemu_version is not None:
+        qemu = _vm.choose_qemu(program, qemu_version)
+        _vm.warn_of_scsi(devices, qemu)
+    if domain is None:
+        disks, command_line = device_elements(devices, qemu, target)
+        elements = disks + command_line
+    else:
+        machine = Domain(
+            name=domain,
+            uuid=uuid,
+            memory_bytes=memory,
+            cpus=cpus,
+            hugepages=hugepages,
+            kvm=accel == "kvm",
+            uefi=uefi,
+            networks=networks,
+            bridges=bridges,
+        )
+        elements = [domain_element(machine, devices, qemu, target)]
+    # As bytes, since XML with no declaration is UTF-8 in any locale.
+    click.echo("\n".join(map(to_text, elements)).encode())

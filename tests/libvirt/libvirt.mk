@@ -1,0 +1,5 @@
+.PHONY: libvirt-packages
+test: libvirt-packages
+
+libvirt-packages:
+	@scripts/install-packages libvirt
