@@ -12,6 +12,8 @@ from xml.etree import ElementTree
 SCSI_RECONNECTS_FROM = (8, 2)
 LIBVIRT_STATUS = Path("/run/libvirt/qemu")
 PROGRAM_BYTES_MAX = 512 << 20
+# libvirt has this flag, so spelled, only in releases that hot-plug with the reconnect option.
+_NEW_LIBVIRT = "qemuCaps/flag[@name='chardev-reconnect-miliseconds']"
 _PIECE_BYTES = 4 << 20
 _QEMU_BANNER = re.compile(rb"QEMU emulator version (\d{1,4})\.(\d{1,4})\.")
 
@@ -59,7 +61,11 @@ class FrontEnd:
             if status.get("pid") == str(self._pid):
                 for source in status.iterfind("domain/devices/disk[@type='vhostuser']/source"):
                     if self._is_socket(source.get("path"), socket):
-                        yield source.find("reconnect[@enabled='yes']") is not None
+                        # libvirt 9.0 drops the option when it hot-plugs a disk.
+                        keeps_option = status.find(_NEW_LIBVIRT) is not None
+                        yield source.find("reconnect[@enabled='yes']") is not None and (
+                            keeps_option or any(self._on_command_line(socket))
+                        )
 
     def _on_command_line(self, socket: str) -> Iterator[bool]:
         for options in self._options("chardev"):

@@ -112,9 +112,10 @@ def test_a_hot_plugged_disk_is_known_only_through_libvirt(daemon, start_qemu, tm
     calls = [{"execute": "qmp_capabilities"}, {"execute": "chardev-add", "arguments": chardev}]
     qemu = start_qemu(*machine(), monitor="".join(map(json.dumps, calls)))
 
-    def obstacle(pid, enabled):
+    def obstacle(pid, enabled, flag="chardev-reconnect-miliseconds"):
         (tmp_path / "web.xml").write_text(
-            f"""<domstatus pid='{pid}'><domain><devices><disk type='vhostuser'>
+            f"""<domstatus pid='{pid}'><qemuCaps><flag name='{flag}'/></qemuCaps>
+            <domain><devices><disk type='vhostuser'>
             <source type='unix' path='{path}'><reconnect enabled='{enabled}'/></source>
             </disk></devices></domain></domstatus>"""
         )
@@ -122,6 +123,7 @@ def test_a_hot_plugged_disk_is_known_only_through_libvirt(daemon, start_qemu, tm
 
     assert obstacle(qemu.pid, "yes") is None
     assert "no reconnect option" in obstacle(qemu.pid, "no")
+    assert "no reconnect option" in obstacle(qemu.pid, "yes", flag="chardev-reconnect")
     assert "through its monitor" in obstacle(qemu.pid + 1, "yes")
 
 
