@@ -4,9 +4,11 @@ import errno
 import json
 import os
 import socket
+import stat
 import struct
 import threading
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ringway.errors import RpcError, TransportError
@@ -152,11 +154,20 @@ class Connection:
 
     def _check_owner(self, peer: Peer) -> None:
         """Any user can listen in /var/tmp, and would get our secrets and feed us answers."""
-        if peer.uid not in (0, os.geteuid()):
-            raise TransportError(
-                f"{self.path} belongs to user {peer.uid}, and anyone can make a socket there; "
-                f"if that is your daemon, name it with -s or ${SOCKET_VARIABLE}"
-            )
+        if peer.uid in (0, os.geteuid()) or str(peer.uid) == os.environ.get("SUDO_UID"):
+            return
+        with suppress(OSError):
+            # As --rpc-group leaves it. Only a member can give a file to a group.
+            status = os.lstat(self.path)
+            if stat.S_IMODE(status.st_mode) == 0o660 and status.st_gid in (
+                os.getegid(),
+                *os.getgroups(),
+            ):
+                return
+        raise TransportError(
+            f"{self.path} belongs to user {peer.uid}, and anyone can make a socket there; "
+            f"if that is your daemon, name it with -s or ${SOCKET_VARIABLE}"
+        )
 
 
 def _is_stale(sock: socket.socket) -> bool:

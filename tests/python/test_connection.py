@@ -112,7 +112,8 @@ def test_no_daemon(path):
         Client(path).call("anything")
 
 
-def test_default_path(monkeypatch):
+def test_default_path(monkeypatch, tmp_path):
+    monkeypatch.setattr("ringway.connection.SERVICE_SOCKET", str(tmp_path / "no-service/rpc.sock"))
     monkeypatch.delenv("RINGWAY_SOCKET", raising=False)
     assert Client().path == "/var/tmp/spdk.sock"
     monkeypatch.setenv("RINGWAY_SOCKET", "from-environment")
