@@ -1,8 +1,26 @@
 """The exceptions that a call can raise."""
 
+import re
+
+# What the daemon's messages advise, in the words of the `ringway` command.
+_VERBS = {
+    "bdev_examine": "`ringway store open`",
+    "bdev_get_bdevs": "`ringway bdev list`",
+    "bdev_lvol_close_lvstore": "`ringway store close`",
+    "bdev_lvol_get_lvstores": "`ringway store list`",
+    "bdev_nvme_get_controllers": "`ringway bdev list`",
+    "state_forget": "`ringway bdev delete` or `ringway disk delete`",
+    "state_get_missing": "`ringway doctor`",
+    "vhost_get_controllers": "`ringway disk list`",
+}
+
 
 class RingwayError(Exception):
     """The base of every error that this package raises."""
+
+    def explained(self) -> str:
+        """The message for a user of the command's verbs, who has called no RPC method."""
+        return str(self)
 
 
 class TransportError(RingwayError):
@@ -20,6 +38,11 @@ class RpcError(RingwayError):
 
     def __str__(self) -> str:
         return f"{self.method}: {self.message} (code {self.code})"
+
+    def explained(self) -> str:
+        return re.sub(
+            r"(?<= )[a-z]+_[a-z_]+\b", lambda word: _VERBS.get(word[0], word[0]), self.message
+        )
 
 
 class RefusedError(RingwayError):

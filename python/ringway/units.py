@@ -82,9 +82,9 @@ def exact_size(size: int) -> str:
 
 
 def _scaled(number: float, base: int, units: list[str]) -> str:
-    while number >= 999.5 and len(units) > 1:
+    while round(number) >= base and len(units) > 1:
         number, units = number / base, units[1:]
-    return f"{number:.3g}{units[0]}"
+    return f"{number:.0f}{units[0]}" if number >= 100 else f"{number:.3g}{units[0]}"
 
 
 def format_size(size: float) -> str:

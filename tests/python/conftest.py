@@ -1,13 +1,18 @@
 """Runs the `ringway` command against a daemon that keeps its state."""
 
 import json
+import os
 import shlex
+import subprocess
+import sys
 import textwrap
+from contextlib import ExitStack
 
 import pytest
 from click.testing import CliRunner
 
 from ringway.cli import main
+from support.daemon import ROOT
 from support.rig import ONE_CORE
 
 
@@ -16,6 +21,7 @@ class Operator:
 
     def __init__(self, rig):
         self.rig, self.daemon, self.rpc, self.folder = rig, rig.daemon, rig.rpc, rig.folder
+        self.processes = ExitStack()
 
     def run(self, line, stdin=None):
         words = shlex.split(line.replace("{dir}", str(self.folder)))
@@ -26,6 +32,15 @@ class Operator:
         result = self.run(line, stdin)
         assert result.exit_code == 0, result.output
         return result.stdout
+
+    def spawn(self, *words, **options):
+        """The command as a process of its own."""
+        command = [sys.executable, "-m", "ringway", "-s", self.daemon.rpc_socket, *words]
+        env = os.environ | {"PYTHONPATH": str(ROOT / "python"), "TERM": "xterm"}
+        process = subprocess.Popen(command, env=env, text=True, **options)
+        self.processes.enter_context(process)
+        self.processes.callback(process.kill)
+        return process
 
     def json(self, line, stdin=None):
         return json.loads(self.ok(f"{line} --json", stdin))
@@ -63,4 +78,14 @@ class Operator:
 
 @pytest.fixture
 def op(start_rig, tmp_path):
-    return Operator(start_rig(*ONE_CORE, "--state-dir", tmp_path / "state"))
+    operator = Operator(start_rig(*ONE_CORE, "--state-dir", tmp_path / "state"))
+    with operator.processes:
+        yield operator
+
+
+@pytest.fixture
+def pool(op):
+    """An Operator with the store `pool`, of 64 MiB on the bdev `drive`."""
+    op.ok("bdev create uring drive --path {dir}/drive.img --size 64M")
+    op.ok("store create pool drive")
+    return op

@@ -1,6 +1,7 @@
 """The calls that make, change and remove one object. The verbs use them too."""
 
 import errno
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,8 @@ from ringway.units import MIB, round_up
 
 # The daemon tries what is missing once a second.
 RETURN_PATIENCE_MS = 5000
+
+_UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){4}[0-9a-f]{8}")
 
 
 @contextmanager
@@ -182,6 +185,9 @@ def forget(client: Client, item: Item) -> None:
     with _unless_absent():
         if item.kind == "split":
             client.bdev_split_delete(item.facts["saved_name"])
+        elif item.kind == "lun" and _UUID.fullmatch(str(item.bdev)):
+            # A volume that is gone. By its controller, the other missing LUNs would go too.
+            client.state_forget(item.bdev)
         elif item.kind in ("disk", "lun"):
             client.state_forget(ctrlr=item.name.partition("/")[0])
         else:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from difflib import get_close_matches
 
 from ringway.desired.host import Host, size_of
@@ -42,12 +43,25 @@ def _will_exist(bdev: str, everything: Items, host: Host, unseen: set[Key]) -> b
     return bdev in host.bdevs or not (is_namespace and found and not found.missing)
 
 
-def claims(final: Items) -> Iterator[str]:
+def _is_read_only(bdev: str, final: Items) -> bool:
+    """Then so is every disk on it, whatever that declares."""
+    while (key := provider(bdev, final)) and key.kind == "split":
+        bdev = key.name
+    return bool(
+        key and (final[key].settings.get("readonly") or final[key].facts.get("is_read_only"))
+    )
+
+
+def claims(final: Items, found: Items) -> Iterator[str]:
     """Bdevs with several users, and data with several bdevs."""
     users: dict[str, list[Item]] = defaultdict(list)
     places: dict[str, list[Item]] = defaultdict(list)
+    facts = final | {key: item for key, item in found.items() if key.kind == "volume"}
     for item in final.values():
-        if item.bdev and item.kind != "limit":
+        if item.kind in ("disk", "lun") and item.bdev and _is_read_only(item.bdev, facts):
+            settings = item.settings | {"readonly": True}
+            users[item.bdev].append(replace(item, settings=settings))
+        elif item.bdev and item.kind != "limit":
             users[item.bdev].append(item)
         elif item.kind == "bdev" and (place := item.backend.location(item.own)):
             places[place].append(item)

@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator
 
 from ringway.desired import source
 from ringway.desired.fields import HIDDEN, Field, Fields, Settings, choice, texts_in
-from ringway.desired.model import Item, Items, Key, lun_key, store_of
+from ringway.desired.model import Item, Items, Key, lun_key, validate
 from ringway.desired.sections import LUN_ADDRESS, SECTIONS, fields_of, types_of
 from ringway.errors import RefusedError
 
@@ -182,20 +182,6 @@ class _Reader:
         except ValueError as error:
             self.problems.append(item.problem(str(error)))
         self.items.setdefault(item.key, item)
-
-
-def validate(item: Item) -> None:
-    """Raise ValueError for settings that do not go together."""
-    settings = item.settings
-    if item.kind == "bdev":
-        item.backend.validate(item.own)
-    elif item.kind == "volume" and settings["clone_of"]:
-        if store_of(settings["clone_of"]) != store_of(item.name):
-            raise ValueError("a clone must be in the store of its snapshot")
-        if not settings["thin"]:
-            raise ValueError("a clone is always thin")
-    elif bool(settings.get("coalescing_delay_us")) != bool(settings.get("coalescing_iops")):
-        raise ValueError("give both coalescing_delay_us and coalescing_iops, or neither")
 
 
 def from_mapping(data: Any, origin: str = "the document") -> Document:

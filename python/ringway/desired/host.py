@@ -7,7 +7,7 @@ from typing import Any
 from ringway.client import Client
 from ringway.desired.backends import backends
 from ringway.desired.fields import Settings
-from ringway.desired.model import Item, Items, Key, lun_key
+from ringway.desired.model import Item, Items, Key, lun_key, store_of
 from ringway.desired.sections import rates_from_params
 from ringway.results import Bdev
 from ringway.units import MIB
@@ -133,7 +133,8 @@ class Host:
             self._add(Key("store", store["name"]), settings, None, **store)
         for volume in client.bdev_lvol_get_lvols():
             settings = {"size": volume["size"], "thin": volume["is_thin_provisioned"]}
-            self._add(Key("volume", volume["alias"]), settings, None, **volume)
+            if store_of(volume["alias"]) in self.items:
+                self._add(Key("volume", volume["alias"]), settings, None, **volume)
 
     def _add_controller(self, controller: Mapping[str, Any]) -> None:
         name, specific = controller["ctrlr"], controller["backend_specific"]
@@ -147,6 +148,7 @@ class Host:
             connected=bool(controller["sessions"]),
             started=bool(block) or name in self._started,
             socket=controller["socket"],
+            sessions=controller["sessions"],
         )
 
     def normalised(self, item: Item) -> Item:

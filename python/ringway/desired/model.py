@@ -115,3 +115,17 @@ def bases(item: Item, items: Items) -> list[Key]:
     elif item.kind == "lun":
         keys.append(Key("disk", lun_address(item)[0]))
     return [key for key in keys if key and key in items]
+
+
+def validate(item: Item) -> None:
+    """Raise ValueError for settings that do not go together."""
+    settings = item.settings
+    if item.kind == "bdev":
+        item.backend.validate(item.own)
+    elif item.kind == "volume" and settings["clone_of"]:
+        if store_of(settings["clone_of"]) != store_of(item.name):
+            raise ValueError("a clone must be in the store of its snapshot")
+        if not settings["thin"]:
+            raise ValueError("a clone is always thin")
+    elif bool(settings.get("coalescing_delay_us")) != bool(settings.get("coalescing_iops")):
+        raise ValueError("give both coalescing_delay_us and coalescing_iops, or neither")

@@ -91,7 +91,7 @@ class Plan:
         self.after = {key: item for key, item in self._found.items() if key not in self._going}
         self.steps = [*self._removals(), *self._additions()]
         self.steps.sort(key=lambda step: step.stage)
-        self._refuse(*self._problems, *checks.claims(self.after | self._wanted))
+        self._refuse(*self._problems, *checks.claims(self.after | self._wanted, self._found))
 
     @staticmethod
     def _refuse(*problems: str) -> None:
@@ -223,6 +223,16 @@ class Plan:
             advice = "--unplug takes it from the VM"
             self._object(found.key, f"it has to go ({reason}), but a VM is connected; {advice}")
 
+    def _check_waiting_vm(self, item: Item) -> None:
+        """A VM that lost its disk keeps trying to connect, and would go on with other data."""
+        is_missing = item.kind in ("disk", "lun") and self._found[item.key].missing
+        if is_missing and not self._options.unplug and _location(str(item.bdev), self._all):
+            self._object(
+                item.key,
+                f"it is missing, and a VM that waits for it would get other data, from "
+                f"'{item.bdev}'; stop that VM, and give --unplug",
+            )
+
     def _additions(self) -> Iterator[Step]:
         unexplored: set[Key] = set()
         for key, stage in self._stages.items():
@@ -241,6 +251,8 @@ class Plan:
             may_appear = not unexplored.isdisjoint(below)
             if is_new and (may_appear or (key.kind in ("bdev", "split") and self._lasts(item))):
                 unexplored.add(key)
+            if difference and "bdev" in difference.keys and not may_appear:
+                self._check_waiting_vm(item)
             if difference and difference.remedy == "refuse":
                 self._object(key, str(difference.reason))
             elif is_new or difference:

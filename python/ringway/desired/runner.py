@@ -60,7 +60,8 @@ def _run_round(client: Client, plan: Plan, report: Callable[[Step], None]) -> No
         try:
             step.run(client)
         except RingwayError as error:
-            raise RefusedError(f"{step.where}cannot {step.action} {step.key}: {error}") from error
+            failure = f"cannot {step.action} {step.key}: {error.explained()}"
+            raise RefusedError(step.where + failure) from error
         report(step)
         if step.reveals:
             last_stage = step.stage

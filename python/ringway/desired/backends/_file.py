@@ -1,5 +1,6 @@
 """What the bdevs on a path share."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -29,6 +30,18 @@ class PathBackend(Backend):
 
     def read(self, params: dict[str, Any], bdev: Any) -> Settings:
         return super().read(params, bdev) | {"path": params["filename"]}
+
+    def create(self, client: Client, name: str, settings: Settings) -> None:
+        try:
+            super().create(client, name, settings)
+        except RpcError as error:
+            if error.code == -errno.ENOENT and os.path.exists(settings["path"]):
+                advice = "the daemon does not see that file, as a service sees no /home or /tmp"
+            elif error.code == -errno.EACCES:
+                advice = "give it to that user, who must also get through the folders above it"
+            else:
+                raise
+            raise RpcError(error.method, error.code, f"{error.message}; {advice}") from error
 
     def location(self, settings: Settings) -> str | None:
         return os.path.realpath(str(settings["path"]))
