@@ -33,7 +33,7 @@ class _Verbs(click.Group):
         try:
             return super().invoke(ctx)
         except RingwayError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(error.explained()) from error
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})

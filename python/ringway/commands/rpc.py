@@ -32,7 +32,7 @@ def rpc(client: Client, method: str, params: str) -> None:
         result = client.call(method, **_parse_params(params))
     except RpcError as error:
         if error.code != METHOD_NOT_FOUND:
-            raise
+            raise click.ClickException(str(error)) from error
         raise click.ClickException(f"{error}\n{_method_advice(client, method)}") from error
     click.echo(json.dumps(result, indent=2))
 

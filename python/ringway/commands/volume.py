@@ -1,233 +1,212 @@
-"""`ringway volume`: raw images in and out of a store, and the check of one."""
+"""`ringway volume`: logical volumes, their snapshots and their clones."""
 
-import errno
-import os
-import stat
-import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from typing import Any
 
 import click
 
+from ringway import inventory
 from ringway.client import Client
-from ringway.errors import RingwayError, RpcError
-from ringway.methods.lvol import Extent
+from ringway.commands import _changes, _images
+from ringway.commands._arguments import (
+    SIZE,
+    Value,
+    check_free,
+    completing,
+    confirm_destruction,
+    destroy_option,
+    find,
+    named,
+    options_for,
+    settings_from,
+)
+from ringway.commands._output import Column, json_option, print_rows, report
+from ringway.desired import actions, fields
+from ringway.desired.host import Host
+from ringway.desired.model import Item, Key, store_of
+from ringway.desired.sections import DISK_TYPES, fields_of
+from ringway.errors import RefusedError
+from ringway.units import format_size
 
-PIECE_BYTES = 2 << 20
-HOLE_BYTES = 4096
-EXIT_DAMAGE = 3
-OTHER_FORMATS = {b"QFI\xfb": "qcow2", b"KDMV": "VMDK", b"vhdxfile": "VHDX"}
+COLUMNS = [
+    Column("NAME", "name"),
+    Column("TYPE", "type"),
+    Column("SIZE", "size", format_size),
+    Column("ALLOCATED", "allocated", format_size),
+    Column("CLONE OF", "clone_of"),
+    Column("DISKS", "disks"),
+]
+LIMIT_FIELDS = fields_of("limit", {})
 
-Range = tuple[int, int]
+_volume = named("name", "volume", "STORE/VOLUME")
 
 
-@click.group()
+@click.group(commands=[_images.import_image, _images.export_image, _images.check])
 def volume() -> None:
-    """Import, export and check logical volumes."""
+    """Make, snapshot, clone, import and export logical volumes."""
 
 
-@contextmanager
-def _file_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise click.ClickException(f"{path}: {error.strerror or error}") from error
-
-
-def _pieces(ranges: Sequence[Range], label: str) -> Iterator[Range]:
-    """Cut ranges up, with a progress bar where there is a terminal."""
-    total = sum(end - start for start, end in ranges)
-    with click.progressbar(length=total, label=label, file=sys.stderr) as bar:
-        for start, end in ranges:
-            for offset in range(start, end, PIECE_BYTES):
-                length = min(PIECE_BYTES, end - offset)
-                yield offset, length
-                bar.update(length)
-
-
-def _runs_of_data(data: bytes, unit: int) -> Iterator[Range]:
-    """The stretches of `data` that remain when units of zeros are left out."""
-    start = None
-    for at in range(0, len(data) + unit, unit):
-        part = data[at : at + unit]
-        if part != bytes(len(part)):
-            start = at if start is None else start
-        elif start is not None:
-            yield start, min(at, len(data))
-            start = None
-
-
-def _data_ranges(fd: int, size: int, unit: int) -> list[Range]:
-    """What is not a hole in a file, widened to whole units."""
-    ranges: list[Range] = []
-    end = 0
-    while end < size:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-            end = os.lseek(fd, start, os.SEEK_HOLE)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                break
-            if error.errno != errno.EINVAL:
-                raise
-            start, end = end, size
-        end += -end % unit
-        ranges.append((start - start % unit, min(end, size)))
-    return ranges
-
-
-def _copy_in(client: Client, fd: int, size: int, name: str, block: int, unit: int) -> None:
-    for offset, length in _pieces(_data_ranges(fd, size, unit), "Importing"):
-        data = os.pread(fd, length, offset)
-        if len(data) < length:
-            raise click.ClickException("the image shrank while it was being read")
-        data += bytes(-length % block)
-        for start, end in _runs_of_data(data, unit):
-            client.bdev_lvol_write(name, offset + start, data[start:end])
-
-
-def _measure_image(image: Path, fd: int, raw: bool) -> int:
-    mode = os.fstat(fd).st_mode
-    if not stat.S_ISREG(mode) and not stat.S_ISBLK(mode):
-        raise click.ClickException(f"{image} is neither a regular file nor a block device")
-    for magic, kind in OTHER_FORMATS.items():
-        if not raw and os.pread(fd, len(magic), 0) == magic:
-            raise click.ClickException(
-                f"{image} is a {kind} image; convert it with `qemu-img convert -O raw`, "
-                "or give --raw to copy its bytes as they are"
-            )
-    if not (size := os.lseek(fd, 0, os.SEEK_END)):
-        raise click.ClickException(f"{image} is empty")
-    return size
-
-
-@volume.command("import")
-@click.argument("image", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.argument("target", metavar="STORE/VOLUME")
-@click.option("--raw", is_flag=True, help="Take the image as raw, whatever it looks like.")
+@volume.command("list")
+@named("store", "store", "[STORE]", required=False)
+@json_option
 @click.pass_obj
-def import_image(client: Client, image: Path, target: str, raw: bool) -> None:
-    """Copy a raw IMAGE into a new thin volume, and print its UUID. Zeros take no space."""
-    store_name, _, name = target.partition("/")
-    if not store_name or not name:
-        raise click.BadParameter("give both names, as in pool/golden", param_hint="STORE/VOLUME")
-    (store,) = client.bdev_lvol_get_lvstores(store_name)
-    block, unit = store["block_size"], min(store["cluster_size"], PIECE_BYTES)
-    # Without O_NONBLOCK, opening a FIFO would wait for a writer.
-    with _file_errors(image), open(os.open(image, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        size = _measure_image(image, file.fileno(), raw)
-        uuid = client.bdev_lvol_start_import(store_name, name, size + -size % block)
-        try:
-            _copy_in(client, file.fileno(), size, uuid, block, unit)
-            client.bdev_lvol_finish_import(uuid)
-        except BaseException:
-            # If this fails too, the volume stays marked as unfinished, and nothing can use it.
-            with suppress(RingwayError):
-                client.bdev_lvol_delete(uuid)
-            raise
-    click.echo(uuid)
+def list_volumes(client: Client, store: str | None, as_json: bool) -> None:
+    """Show the volumes. ALLOCATED leaves out what one shares with a snapshot."""
+    host = Host(client)
+    only = find(host, "store", store).key if store else None
+    rows = [row for row in inventory.volumes(host) if only in (None, store_of(row["name"]))]
+    print_rows(COLUMNS, rows, as_json, "There are no volumes; `ringway volume create` makes one.")
 
 
-def _extents(client: Client, name: str) -> list[Extent]:
-    extents = client.bdev_lvol_get_extents(name)
-    while extents:
-        last = extents[-1]
-        if not (more := client.bdev_lvol_get_extents(name, last["offset"] + last["length"])):
-            break
-        extents += more
-    return extents
+def _report(client: Client, verb: str, name: str, as_json: bool, disk: str | None = None) -> None:
+    host = Host(client)
+    row = inventory.only(inventory.volumes(host), name)
+    text = f"{verb} {name} ({format_size(row['size'])})"
+    if disk:
+        row["socket"] = host.items[Key("disk", disk)].facts["socket"]
+        text += f", served as {row['disks'][0]} on {row['socket']}"
+    report(f"{text}.", as_json, row)
 
 
-def _copy_out(client: Client, name: str, fd: int, keep_going: bool) -> list[Range]:
-    """Return the ranges that could not be read."""
-    good: list[Range] = []
-    lost: list[Range] = []
-    for extent in _extents(client, name):
-        start = extent["offset"]
-        (lost if extent["in_doubt"] else good).append((start, start + extent["length"]))
-    if lost and not keep_going:
-        raise click.ClickException(
-            "the store is damaged, and parts of this volume are in doubt; "
-            "--keep-going exports the rest"
-        )
-    for offset, length in _pieces(good, "Exporting"):
-        try:
-            data = client.bdev_lvol_read(name, offset, length)
-        except RpcError as error:
-            if not keep_going or error.code != -errno.EIO:
-                raise
-            lost.append((offset, offset + length))
-            continue
-        for start, end in _runs_of_data(data, HOLE_BYTES):
-            rest = memoryview(data)[start:end]
-            while rest:
-                rest = rest[os.pwrite(fd, rest, offset + end - len(rest)) :]
-    return sorted(lost)
+def _serving(host: Host, volume: str, disk: str, given: dict[str, Any]) -> Item:
+    """A LUN if `disk` is a SCSI controller, and else a new blk disk."""
+    given = given | {"bdev": volume}
+    found = host.items.get(key := Key("disk", disk))
+    if found and found.settings["type"] == "scsi":
+        if given["packed_ring"] or given["cpus"]:
+            raise click.UsageError(f"{disk} exists, and keeps its own --packed-ring and --cpus")
+        return Item(_changes.free_lun(host, found), settings_from(given, fields_of("lun", {})))
+    check_free(host, key)
+    return Item(key, {"type": "blk", **settings_from(given, DISK_TYPES["blk"])})
 
 
-@contextmanager
-def _appearing_whole(path: Path) -> Iterator[int]:
-    """A file that gets its name only when it is complete and durable."""
-    fd, partial = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".partial", dir=path.parent)
-    try:
-        yield fd
-        os.fsync(fd)
-        os.replace(partial, path)
-    except BaseException:
-        os.unlink(partial)
-        raise
-    finally:
-        os.close(fd)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+_DISK_FIELDS = {key: DISK_TYPES["blk"][key] for key in ("write_through", "packed_ring", "cpus")}
 
 
-@volume.command("export")
-@click.argument("source", metavar="STORE/VOLUME")
-@click.argument("image", type=click.Path(dir_okay=False, readable=False, path_type=Path))
-@click.option("--force", is_flag=True, help="Replace IMAGE if it exists.")
-@click.option("--keep-going", is_flag=True, help="Leave holes for what cannot be read.")
+@volume.command(params=options_for({**LIMIT_FIELDS, **_DISK_FIELDS}))
+@click.argument(
+    "name",
+    metavar="STORE/VOLUME",
+    type=Value(fields.volume_name),
+    shell_complete=completing("store/"),
+)
+@click.argument("size", type=SIZE, required=False)
+@click.option("--thick", is_flag=True, help="Reserve all of its space now.")
+@click.option(
+    "--clone-of",
+    metavar="STORE/SNAPSHOT",
+    shell_complete=completing("volume"),
+    help="Start with this snapshot's data, and by default its size.",
+)
+@click.option(
+    "--disk",
+    metavar="NAME",
+    type=Value(fields.name),
+    shell_complete=completing("disk"),
+    help="Serve it as this new disk, or as a LUN of this SCSI controller.",
+)
+@json_option
 @click.pass_obj
-def export_image(client: Client, source: str, image: Path, force: bool, keep_going: bool) -> None:
-    """Copy a snapshot, or a volume that nobody is writing, to a sparse raw IMAGE."""
-    if image.exists() and not image.is_file():
-        raise click.ClickException(f"{image} is not a regular file")
-    if os.path.lexists(image) and not force:
-        raise click.ClickException(f"{image} exists; --force replaces it")
-    (bdev,) = client.bdev_get_bdevs(source)
-    with _file_errors(image), _appearing_whole(image) as fd:
-        os.ftruncate(fd, bdev["num_blocks"] * bdev["block_size"])
-        lost = _copy_out(client, bdev["name"], fd, keep_going)
-    for start, end in lost:
-        click.echo(f"bytes {start} to {end - 1} are lost or in doubt: left as zeros", err=True)
-    if lost:
-        sys.exit(EXIT_DAMAGE)
+def create(
+    client: Client, /, name: str, thick: bool, disk: str | None, as_json: bool, **given: Any
+) -> None:
+    """Make a thin volume, and limit it and serve it. If a step fails, all are undone.
+
+    \b
+      ringway volume create pool/vm1 20G --iops 25k --disk vm1
+      ringway volume create pool/vm2 --clone-of pool/golden --disk vm2
+    """
+    size, origin = given["size"], given["clone_of"]
+    if not size and not origin:
+        raise click.UsageError("give a SIZE, such as 20G, or --clone-of")
+    if not disk and any(given[key] for key in _DISK_FIELDS):
+        raise click.UsageError("--write-through, --packed-ring and --cpus need --disk")
+    host = Host(client)
+    find(host, "store", store_of(name).name)
+    check_free(host, Key("volume", name))
+    origin = origin and find(host, "volume", origin).name
+    items = [Item(Key("volume", name), {"size": size, "thin": not thick, "clone_of": origin})]
+    if any((limits := settings_from(given, LIMIT_FIELDS)).values()):
+        items.append(Item(Key("limit", name), limits))
+    if limits["group"]:
+        find(host, "group", limits["group"])
+    if disk:
+        items.append(_serving(host, name, disk, given))
+    for item in items:
+        _changes.check(host, item)
+    with _changes.all_or_nothing(client) as make:
+        for item in items:
+            make(item)
+    _report(client, "Created", name, as_json, disk)
+
+
+def _sibling(host: Host, volume: Item, name: str) -> str:
+    """A new name in a volume's store, which may be given with that store's or without."""
+    store = store_of(volume.name).name
+    try:
+        short = fields.store_name(name.removeprefix(f"{store}/"))
+    except ValueError as error:
+        raise click.BadParameter(f"it stays in {store}; {error}", param_hint="NAME") from None
+    check_free(host, Key("volume", f"{store}/{short}"))
+    return short
 
 
 @volume.command()
-@click.argument("where", metavar="BDEV|PATH")
+@_volume
+@click.argument("new_name", metavar="NAME")
+@json_option
 @click.pass_obj
-def check(client: Client, where: str) -> None:
-    """Report damage in a store that is not open, and change nothing.
+def snapshot(client: Client, name: str, new_name: str, as_json: bool) -> None:
+    """Keep a volume's present data as the snapshot NAME, also under a running guest."""
+    item = find(host := Host(client), "volume", name)
+    client.bdev_lvol_snapshot(item.name, short := _sibling(host, item, new_name))
+    _report(client, "Created", f"{store_of(item.name).name}/{short}", as_json)
 
-    A PATH has a slash in it, and the daemon must be able to read it. The exit status is 3 if there
-    is damage.
-    """
-    if "/" in where:
-        findings = client.bdev_lvol_check_lvstore(filename=os.path.abspath(where))
-    else:
-        findings = client.bdev_lvol_check_lvstore(where)
-    for line in findings["damage"]:
-        click.echo(f"damage: {line}")
-    if unlisted := findings["damage_count"] - len(findings["damage"]):
-        click.echo(f"damage: {unlisted} more")
-    for line in findings["notes"]:
-        click.echo(f"note: {line}; the next change to the store mends it")
-    if findings["damage_count"]:
-        sys.exit(EXIT_DAMAGE)
-    click.echo(f"store '{findings['name']}' is whole; volumes: {findings['volumes']}")
+
+@volume.command()
+@_volume
+@click.argument("new_name", metavar="NAME")
+@json_option
+@click.pass_obj
+def rename(client: Client, name: str, new_name: str, as_json: bool) -> None:
+    """Give a volume another name. Its disks go on."""
+    item = find(host := Host(client), "volume", name)
+    client.bdev_lvol_rename(item.name, short := _sibling(host, item, new_name))
+    _report(client, "Renamed it to", f"{store_of(item.name).name}/{short}", as_json)
+
+
+@volume.command()
+@_volume
+@click.argument("size", type=SIZE)
+@json_option
+@click.pass_obj
+def grow(client: Client, name: str, size: int, as_json: bool) -> None:
+    """Grow a volume to SIZE. A running guest is told."""
+    item = find(Host(client), "volume", name)
+    if size < (now := item.settings["size"]):
+        raise RefusedError(f"{item.name} has {format_size(now)}, and is never shrunk")
+    actions.grow(client, Item(item.key, {"size": size}))
+    _report(client, "Grew", item.name, as_json)
+
+
+@volume.command()
+@_volume
+@json_option
+@click.pass_obj
+def freeze(client: Client, name: str, as_json: bool) -> None:
+    """Make a volume read-only for good, so that it can be cloned."""
+    item = find(Host(client), "volume", name)
+    client.bdev_lvol_set_read_only(item.name)
+    _report(client, "Froze", item.name, as_json)
+
+
+@volume.command()
+@_volume
+@destroy_option
+@click.pass_obj
+def delete(client: Client, name: str, destroy_data: bool) -> None:
+    """Destroy a volume or a snapshot that no disk serves. Its clones keep their data."""
+    item = find(Host(client), "volume", name)
+    actions.check_unused(client, item)
+    confirm_destruction(f"{item.name} ({format_size(item.settings['size'])})", destroy_data)
+    actions.remove(client, item)
+    report(f"Deleted {item.name}.")

@@ -1,0 +1,157 @@
+"""`ringway disk`: the sockets that VMs connect to."""
+
+from typing import Any
+
+import click
+
+from ringway import inventory
+from ringway.client import Client
+from ringway.commands import _changes
+from ringway.commands._arguments import (
+    Value,
+    check_free,
+    completing,
+    find,
+    find_block,
+    named,
+    options_for,
+    settings_from,
+)
+from ringway.commands._output import Column, json_option, print_rows, printable, report
+from ringway.desired import actions, fields
+from ringway.desired.host import Host
+from ringway.desired.model import Item, Key, lun_address, lun_key, provider
+from ringway.desired.sections import DISK_TYPES, LUN_ADDRESS, fields_of
+from ringway.errors import RefusedError
+from ringway.units import format_size
+
+COLUMNS = [
+    Column("NAME", "name"),
+    Column("TYPE", "type"),
+    Column("STATE", "state"),
+    Column("BDEV", "bdev"),
+    Column("SIZE", "size", format_size),
+    Column("OPTIONS", "options"),
+    Column("SOCKET", "socket"),
+]
+FLAGS = ("readonly", "write_through", "shared", "packed_ring", "migratable")
+LUN_FIELDS = fields_of("lun", {})
+
+
+@click.group()
+def disk() -> None:
+    """Serve bdevs and volumes to VMs, each disk on a vhost-user socket."""
+
+
+def _with_luns(rows: list[inventory.Row]) -> list[inventory.Row]:
+    lines = []
+    for row in rows:
+        lines.append(row)
+        for lun in row.get("luns", []):
+            name = lun_key(row["name"], lun["target"], lun["lun"]).name
+            lines.append(lun | {"name": name, "type": "lun", "state": lun["missing"] and "missing"})
+    return [
+        line | {"options": [flag.replace("_", "-") for flag in FLAGS if line.get(flag)]}
+        for line in lines
+    ]
+
+
+@disk.command("list")
+@json_option
+@click.pass_obj
+def list_disks(client: Client, as_json: bool) -> None:
+    """Show the disks, and each SCSI controller's LUNs as DISK/TARGET:LUN."""
+    rows = inventory.disks(Host(client))
+    lines = rows if as_json else _with_luns(rows)
+    print_rows(COLUMNS, lines, as_json, "There are no disks; `ringway disk create` makes one.")
+    for line in lines:
+        if line["missing"] and not as_json:
+            click.echo(printable(f"{line['name']} is missing: {line['missing']}"), err=True)
+
+
+@disk.command(params=options_for({**DISK_TYPES["blk"], **DISK_TYPES["scsi"]}, "bdev"))
+@click.argument("name", type=Value(fields.name))
+@click.argument("bdevs", metavar="[BDEV]...", nargs=-1, shell_complete=completing("block"))
+@click.option("--scsi", is_flag=True, help="A SCSI controller, with a target for each BDEV.")
+@json_option
+@click.pass_obj
+def create(
+    client: Client, /, name: str, bdevs: tuple[str, ...], scsi: bool, as_json: bool, **given: Any
+) -> None:
+    """Serve BDEV, which may be STORE/VOLUME, on a socket called NAME."""
+    if not scsi and (len(bdevs) != 1 or given["migratable"]):
+        raise click.UsageError("give one BDEV; none, several and --migratable need --scsi")
+    host, kind = Host(client), "scsi" if scsi else "blk"
+    served = [given | {"bdev": find_block(host, bdev)} for bdev in bdevs]
+    settings = settings_from(given if scsi else served[0], DISK_TYPES[kind])
+    item = Item(Key("disk", name), {"type": kind, **settings})
+    luns = [
+        Item(lun_key(name, target, 0), settings_from(lun, LUN_FIELDS))
+        for target, lun in enumerate(served if scsi else [])
+    ]
+    check_free(host, item.key)
+    for part in (item, *luns):
+        _changes.check(host, part)
+    with _changes.all_or_nothing(client) as make:
+        for part in (item, *luns):
+            make(part)
+        if scsi:
+            client.vhost_start_scsi_controller(name)
+    row = inventory.only(inventory.disks(Host(client)), name)
+    report(f"Serving {name} on {row['socket']}.", as_json, row)
+
+
+@disk.command()
+@named("name", "disk", "NAME")
+@click.pass_obj
+def delete(client: Client, name: str) -> None:
+    """Remove a socket that no VM is connected to. Its bdevs keep their data."""
+    item = find(Host(client), "disk", name)
+    (actions.forget if item.missing else actions.remove)(client, item)
+    report(f"Deleted {name}.")
+
+
+@disk.command("add-lun", params=options_for(LUN_FIELDS, "bdev"))
+@named("name", "disk", "DISK")
+@named("bdev", "block", "BDEV")
+@click.option("--target", type=Value(LUN_ADDRESS["target"].parse), help="By default, a free one.")
+@click.option("--lun", type=Value(LUN_ADDRESS["lun"].parse), default="0", show_default=True)
+@json_option
+@click.pass_obj
+def add_lun(
+    client: Client, /, name: str, target: int | None, lun: int, as_json: bool, **given: Any
+) -> None:
+    """Add BDEV to a SCSI controller. A running guest is told."""
+    host = Host(client)
+    given["bdev"] = find_block(host, given["bdev"])
+    key = _changes.free_lun(host, find(host, "disk", name), target, lun)
+    _changes.check(host, item := Item(key, settings_from(given, LUN_FIELDS)))
+    actions.create(client, item)
+    _, target, _ = lun_address(item)
+    result = {"disk": name, "target": target, "lun": lun, **item.settings}
+    report(f"Serving {item.bdev} as target {target}, LUN {lun} of {name}.", as_json, result)
+
+
+@disk.command("remove-lun")
+@named("name", "disk", "DISK")
+@named("bdev", "block", "BDEV")
+@click.option("--unplug", is_flag=True, help="Even while a VM is connected.")
+@click.pass_obj
+def remove_lun(client: Client, name: str, bdev: str, unplug: bool) -> None:
+    """Take BDEV out of a SCSI controller. It keeps its data."""
+    host = Host(client)
+    controller = find(host, "disk", name)
+    every = [i for i in host.items.values() if i.kind == "lun" and lun_address(i)[0] == name]
+    luns = [item for item in every if item.bdev == host.name_of(bdev)]
+    if not luns:
+        raise RefusedError(f"{controller.key} has no LUN with {bdev}; see `ringway disk list`")
+    for item in luns:
+        if not item.missing:
+            actions.remove(client, item, unplug)
+        elif not provider(bdev, host.items):
+            client.state_forget(bdev)
+        elif any(other.missing and other not in luns for other in every):
+            raise RefusedError(f"several LUNs are missing; `ringway bdev delete` gives up {bdev}")
+        else:
+            actions.forget(client, item)
+        report(f"Removed {item.key}.")

@@ -1,0 +1,126 @@
+"""`ringway store`: the pools that volumes are made in."""
+
+import click
+
+from ringway import inventory
+from ringway.client import Client
+from ringway.commands import _changes
+from ringway.commands._arguments import (
+    Value,
+    check_free,
+    confirm_destruction,
+    destroy_option,
+    find,
+    find_block,
+    named,
+)
+from ringway.commands._output import Column, json_option, print_rows, report
+from ringway.desired import actions, fields
+from ringway.desired.host import Host
+from ringway.desired.model import Item, Key, store_of
+from ringway.desired.sections import fields_of
+from ringway.errors import RefusedError
+from ringway.units import format_size
+
+COLUMNS = [
+    Column("NAME", "name"),
+    Column("BDEV", "bdev"),
+    Column("STATE", "state"),
+    Column("SIZE", "size", format_size),
+    Column("FREE", "free", format_size),
+    Column("PROVISIONED", "provisioned", format_size),
+]
+
+
+@click.group()
+def store() -> None:
+    """Make, open and close the stores that hold volumes."""
+
+
+@store.command("list")
+@json_option
+@click.pass_obj
+def list_stores(client: Client, as_json: bool) -> None:
+    """Show the open stores. PROVISIONED is the sizes of all writable volumes."""
+    none = "No store is open; `ringway store create` makes one."
+    print_rows(COLUMNS, inventory.stores(Host(client)), as_json, none)
+
+
+def _report_space(client: Client, name: str, as_json: bool) -> None:
+    row = inventory.only(inventory.stores(Host(client)), name)
+    space = f"{format_size(row['free'])} of {format_size(row['size'])}"
+    report(f"The store {name} has {space} free.", as_json, row)
+
+
+@store.command()
+@click.argument("name", type=Value(fields.store_name))
+@named("bdev", "block", "BDEV")
+@click.option(
+    "--cluster-size",
+    type=Value(fields_of("store", {})["cluster_size"].parse, "size"),
+    help="The unit of allocation.  [default: 1M]",
+)
+@click.option("--overwrite", is_flag=True, help="Even over a file system or another store.")
+@json_option
+@click.pass_obj
+def create(
+    client: Client, name: str, bdev: str, cluster_size: int | None, overwrite: bool, as_json: bool
+) -> None:
+    """Format BDEV as a store."""
+    host = Host(client)
+    item = Item(Key("store", name), {"bdev": find_block(host, bdev), "cluster_size": cluster_size})
+    check_free(host, item.key)
+    _changes.check(host, item)
+    actions.create_store(client, item, overwrite, "--overwrite")
+    _report_space(client, name, as_json)
+
+
+@store.command("open")
+@named("bdev", "block", "BDEV")
+@click.option("--salvage", is_flag=True, help="Open a damaged store, read-only.")
+@json_option
+@click.pass_obj
+def open_store(client: Client, bdev: str, salvage: bool, as_json: bool) -> None:
+    """Open the store on BDEV, also one from another host.
+
+    Never do this with a bdev that a guest has had as its disk: the store could be forged.
+    """
+    bdev = find_block(Host(client), bdev)
+    client.bdev_examine(bdev, salvage=salvage)
+    names = [row["name"] for row in inventory.stores(Host(client)) if row["bdev"] == bdev]
+    if not names:
+        raise RefusedError(f"{bdev} holds no store; `ringway store create` makes one")
+    _report_space(client, names[0], as_json)
+
+
+@store.command()
+@named("name", "store", "NAME")
+@click.pass_obj
+def close(client: Client, name: str) -> None:
+    """Stop using a store, until the daemon next opens its bdev. Its data stays."""
+    client.bdev_lvol_close_lvstore(find(Host(client), "store", name).name)
+    report(f"Closed {name}.")
+
+
+@store.command()
+@named("name", "store", "NAME")
+@json_option
+@click.pass_obj
+def grow(client: Client, name: str, as_json: bool) -> None:
+    """Grow a store to the size that its bdev has now."""
+    client.bdev_lvol_grow_lvstore(find(Host(client), "store", name).name)
+    _report_space(client, name, as_json)
+
+
+@store.command()
+@named("name", "store", "NAME")
+@destroy_option
+@click.pass_obj
+def delete(client: Client, name: str, destroy_data: bool) -> None:
+    """Destroy a store with all its volumes, if none is in use."""
+    host = Host(client)
+    item = find(host, "store", name)
+    count = sum(key.kind == "volume" and store_of(key.name) == item.key for key in host.items)
+    confirm_destruction(f"the store {name}, and its volumes ({count})", destroy_data)
+    actions.remove(client, item)
+    report(f"Deleted {name}.")

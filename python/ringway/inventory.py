@@ -1,0 +1,162 @@
+"""A daemon's objects as flat rows: what the verbs list, and the exporter's labels."""
+
+from collections import defaultdict
+from typing import Any
+
+from ringway.desired.host import Host, size_of
+from ringway.desired.model import Item, Key, lun_address, provider, store_of
+from ringway.desired.sections import RATES
+from ringway.errors import RefusedError
+
+Row = dict[str, Any]
+
+
+def _of_kind(host: Host, *kinds: str) -> list[Item]:
+    return [host.items[key] for key in sorted(host.items) if key.kind in kinds]
+
+
+def _size(host: Host, bdev: str | None) -> int | None:
+    return size_of(host.bdevs[bdev]) if bdev in host.bdevs else None
+
+
+def disks_by_bdev(host: Host) -> dict[str, list[str]]:
+    """The disks, and the LUNs as DISK/TARGET:LUN, that serve each bdev."""
+    served = defaultdict(list)
+    for item in _of_kind(host, "disk", "lun"):
+        if item.bdev:
+            served[item.bdev].append(item.name)
+    return dict(served)
+
+
+def bdev_type(host: Host, name: str) -> str:
+    if not (key := provider(name, host.items)):
+        return host.bdevs[name]["product_name"]
+    return str(host.items[key].settings["type"]) if key.kind == "bdev" else key.kind
+
+
+def bdevs(host: Host) -> list[Row]:
+    """All but volumes, with those that are missing."""
+    users = defaultdict(list)
+    for user in _of_kind(host, "split", "store", "disk", "lun"):
+        users[user.bdev].append("split" if user.kind == "split" else f"{user.kind} {user.name}")
+    names = [name for name in host.bdevs if "/" not in name]
+    names += [item.name for item in _of_kind(host, "bdev") if item.missing]
+    rows = []
+    for name in dict.fromkeys(names):
+        bdev, key = host.bdevs.get(name), provider(name, host.items)
+        item = host.items.get(key or Key("bdev", name))
+        source = item.name if item and item.kind == "split" else None
+        if item and item.kind == "bdev":
+            source = item.settings.get("path") or item.backend.location(item.own)
+        rows.append(
+            {
+                "name": name,
+                "type": bdev_type(host, name) if bdev else item and item.settings["type"],
+                "size": _size(host, name),
+                "block_size": bdev and bdev["block_size"],
+                "readonly": bdev and not bdev["supported_io_types"]["write"],
+                "uuid": bdev and bdev["uuid"],
+                "source": source,
+                "used_by": users[name],
+                "missing": item and item.missing,
+            }
+        )
+    return rows
+
+
+def stores(host: Host) -> list[Row]:
+    return [
+        {
+            "name": item.name,
+            "bdev": item.bdev,
+            "state": item.facts["state"],
+            "size": item.facts["total_data_clusters"] * item.facts["cluster_size"],
+            "free": item.facts["free_clusters"] * item.facts["cluster_size"],
+            "provisioned": item.facts["provisioned_clusters"] * item.facts["cluster_size"],
+            "cluster_size": item.facts["cluster_size"],
+            "no_space_errors": item.facts["no_space_errors"],
+            "uuid": item.facts["uuid"],
+        }
+        for item in _of_kind(host, "store")
+    ]
+
+
+def _volume_type(item: Item) -> str:
+    if item.facts["is_importing"]:
+        return "importing"
+    if item.facts["is_read_only"]:
+        return "snapshot"
+    return "thin" if item.settings["thin"] else "thick"
+
+
+def volumes(host: Host) -> list[Row]:
+    served, rows = disks_by_bdev(host), []
+    for item in _of_kind(host, "volume"):
+        store, origin = host.items[store_of(item.name)], item.facts["base_snapshot"]
+        rows.append(
+            {
+                "name": item.name,
+                "type": _volume_type(item),
+                "size": item.settings["size"],
+                "allocated": item.facts["num_allocated_clusters"] * store.facts["cluster_size"],
+                "clone_of": origin and f"{store.name}/{origin}",
+                "disks": served.get(item.name, []),
+                "uuid": item.facts["uuid"],
+            }
+        )
+    return rows
+
+
+def _disk_state(item: Item) -> str:
+    if item.missing:
+        return "missing"
+    if item.settings["type"] == "blk" and not item.bdev:
+        return "broken"
+    if not item.facts["started"]:
+        return "stopped"
+    return "connected" if item.facts["connected"] else "idle"
+
+
+def _serving(host: Host, item: Item) -> Row:
+    flags = {key: item.settings[key] for key in ("readonly", "write_through")}
+    return {"bdev": item.bdev, "size": _size(host, item.bdev), **flags, "missing": item.missing}
+
+
+def disks(host: Host) -> list[Row]:
+    luns = defaultdict(list)
+    for item in sorted(_of_kind(host, "lun"), key=lun_address):
+        disk, target, lun = lun_address(item)
+        shared = item.settings["shared"]
+        luns[disk].append({"target": target, "lun": lun, **_serving(host, item), "shared": shared})
+    rows = []
+    for item in _of_kind(host, "disk"):
+        row = {"name": item.name, **item.settings, "state": _disk_state(item)}
+        row |= {"cpus": list(item.settings["cpus"]), "socket": item.facts.get("socket")}
+        row |= {"sessions": item.facts.get("sessions", []), "missing": item.missing}
+        rows.append(
+            row | (_serving(host, item) if row["type"] == "blk" else {"luns": luns[item.name]})
+        )
+    return rows
+
+
+def limits(host: Host) -> list[Row]:
+    """Of groups, and then of bdevs. A rate that is not limited is None."""
+    members = defaultdict(list)
+    for item in _of_kind(host, "limit"):
+        members[item.settings["group"]].append(item.name)
+    rows = []
+    for item in _of_kind(host, "group", "limit"):
+        row: Row = {"name": item.name, **{key: item.settings[key] or None for key in RATES}}
+        if item.kind == "group":
+            rows.append(row | {"type": "group", "members": members[item.name]})
+        else:
+            rows.append(row | {"type": "bdev", "group": item.settings["group"] or None})
+    return rows
+
+
+def only(rows: list[Row], name: str) -> Row:
+    """The row of an object that was there a moment ago."""
+    for row in rows:
+        if row["name"] == name:
+            return row
+    raise RefusedError(f"another program has just removed '{name}'")
