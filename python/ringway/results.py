@@ -31,6 +31,7 @@ class BdevCounters(TypedDict):
     unmap_latency_ticks: int
     num_throttled_ops: int
     throttled_ticks: int
+    io_error: dict[str, int]
 
 
 class IoStat(TypedDict):
@@ -150,4 +151,5 @@ class Reactors(TypedDict):
 
 class Version(TypedDict):
     version: str
+    ringway_version: str
     fields: dict[str, int | str]

@@ -1,0 +1,174 @@
+"""`ringway top`: what the disks and the reactors are doing now."""
+
+import itertools
+import json
+import math
+import os
+import select
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import click
+
+from ringway.client import Client
+from ringway.commands._output import Column, console, print_table, printable, table
+from ringway.errors import TransportError
+from ringway.monitoring.rates import Sample, rates
+from ringway.units import format_count, format_seconds, format_size
+
+Frame = dict[str, Any]
+#: Waits for some seconds, and tells whether to go on.
+Pause = Callable[[float], bool]
+
+ORDERS = {
+    "iops": "iops",
+    "bandwidth": "bandwidth",
+    "latency": "p99_latency",
+    "throttled": "throttled",
+    "name": None,
+}
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def _short_size(size: float) -> str:
+    return format_size(size).replace(" ", "").removesuffix("iB")
+
+
+def _short_time(seconds: float) -> str:
+    return format_seconds(seconds).replace(" ", "")
+
+
+# With short names, they fit in 80 columns.
+COLUMNS = [
+    Column("DISK", "disks"),
+    Column("BDEV", "bdev"),
+    Column("R/S", "read_iops", format_count),
+    Column("W/S", "write_iops", format_count),
+    Column("READ", "read_bandwidth", _short_size),
+    Column("WRITE", "write_bandwidth", _short_size),
+    Column("R-LAT", "read_latency", _short_time),
+    Column("W-LAT", "write_latency", _short_time),
+    Column("P99", "p99_latency", _short_time),
+    Column("HELD", "throttled", _percent),
+    Column("ERR", "errors", format_count),
+]
+
+
+def _frames(
+    client: Client, interval: float, every_bdev: bool, order: str, pause: Pause
+) -> Iterator[Frame]:
+    """Once the daemon has answered, its absence is a frame with an `error`."""
+    last: Sample | None = Sample.take(client, every_bdev, None)
+    while pause(interval):
+        try:
+            old, last = last, Sample.take(client, every_bdev, last)
+        except TransportError as error:
+            last = None
+            yield {"error": str(error)}
+            continue
+        if old and last.follows(old):
+            frame = rates(last, old)
+            frame["bdevs"].sort(key=lambda row: (-(row.get(ORDERS[order]) or 0), row["bdev"]))
+            yield frame
+
+
+def _heading(frame: Frame) -> str:
+    loads = (
+        f"cpu{reactor['cpu']} {_percent(reactor['busy'])} ({reactor['queues']} queues)"
+        for reactor in frame["reactors"]
+    )
+    iops, bandwidth = (
+        sum(row[key] for row in frame["bdevs"] if row["disks"]) for key in ("iops", "bandwidth")
+    )
+    totals = f"{format_count(iops)} IOPS, {format_size(bandwidth)}/s"
+    return f"Disks: {totals}\nReactors: {', '.join(loads)}"
+
+
+def _sleep(seconds: float) -> bool:
+    time.sleep(seconds)
+    return True
+
+
+@contextmanager
+def _until_q() -> Iterator[Pause]:
+    if not sys.stdin.isatty():
+        yield _sleep
+        return
+    fd = sys.stdin.fileno()
+
+    def pause(seconds: float) -> bool:
+        end = time.monotonic() + seconds
+        while select.select([fd], [], [], max(0, end - time.monotonic()))[0]:
+            if not (keys := os.read(fd, 64)) or b"q" in keys.lower():
+                return False
+        return True
+
+    settings = termios.tcgetattr(fd)
+    tty.setcbreak(fd)
+    try:
+        yield pause
+    finally:
+        termios.tcsetattr(fd, termios.TCSADRAIN, settings)
+
+
+def _show_live(frames: Iterator[Frame]) -> None:
+    from rich.console import Group  # noqa: PLC0415
+    from rich.live import Live  # noqa: PLC0415
+    from rich.text import Text  # noqa: PLC0415
+
+    screen = console()
+    with Live("Measuring. q quits.", console=screen, screen=True, auto_refresh=False) as live:
+        for frame in frames:
+            if "error" in frame:
+                live.update(Text(printable(frame["error"])), refresh=True)
+            else:
+                rows = table(COLUMNS, frame["bdevs"][: screen.height], gap=1)
+                live.update(Group(Text(_heading(frame) + "\n"), rows), refresh=True)
+
+
+@click.command()
+@click.option(
+    "-i",
+    "--interval",
+    type=click.FloatRange(0.1, 3600),
+    default=1.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="The time that a report covers.",
+)
+@click.option("-n", "--count", type=click.IntRange(1), help="Print this many reports, and exit.")
+@click.option("--sort", type=click.Choice(list(ORDERS)), default="iops", show_default=True)
+@click.option("--all", "every_bdev", is_flag=True, help="Also bdevs that no disk serves.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each report.")
+@click.pass_obj
+def top(
+    client: Client, interval: float, count: int | None, sort: str, every_bdev: bool, as_json: bool
+) -> None:
+    """Show IOPS, bandwidth, latency, throttling and reactor load, live.
+
+    READ and WRITE are bytes a second. HELD is the share of requests that waited for a limit.
+    """
+    if math.isnan(interval):
+        raise click.BadParameter("give a number of seconds", param_hint="--interval")
+    with suppress(KeyboardInterrupt):
+        if sys.stdout.isatty() and not as_json and not count:
+            with _until_q() as pause:
+                _show_live(_frames(client, interval, every_bdev, sort, pause))
+            return
+        for frame in itertools.islice(_frames(client, interval, every_bdev, sort, _sleep), count):
+            if as_json:
+                click.echo(json.dumps(frame))
+            elif "error" in frame:
+                click.echo(frame["error"], err=True)
+            else:
+                click.echo(_heading(frame))
+                print_table(COLUMNS, frame["bdevs"])
+                click.echo()

@@ -1,0 +1,62 @@
+"""The host that is examined, and what a check says of it."""
+
+import pwd
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ringway import inventory
+from ringway.client import Client
+from ringway.connection import Peer
+from ringway.desired.host import Host
+from ringway.errors import RingwayError
+from ringway.methods.nvme import NvmeController
+
+
+class Finding(NamedTuple):
+    """A "note" is something that could not be checked."""
+
+    level: Literal["ok", "note", "warning", "failure"]
+    text: str
+    advice: str | None = None
+
+
+class Patient:
+    """`host` is None if the daemon does not answer. `root` has /proc, /sys and /etc under it."""
+
+    def __init__(
+        self,
+        client: Client,
+        qemu: str | None = None,
+        qemu_user: pwd.struct_passwd | None = None,
+        root: Path = Path("/"),
+    ) -> None:
+        self.rpc_socket, self.qemu, self.qemu_user, self.root = client.path, qemu, qemu_user, root
+        self.host: Host | None = None
+        self.peer: Peer | None = None
+        self.drives: list[NvmeController] = []
+        self.version = self.failure = ""
+        try:
+            self.version = client.spdk_get_version().get("ringway_version", "")
+            if not self.version:
+                raise RingwayError(f"{client.path} is not ringwayd's; is SPDK running there?")
+            self.peer, self.drives = client.peer(), client.bdev_nvme_get_controllers()
+            self.host = Host(client)
+        except RingwayError as error:
+            self.failure = str(error)
+        self.disks = inventory.disks(self.host) if self.host else []
+        self.sockets = [Path(disk["socket"]) for disk in self.disks if self._listens(disk)]
+
+    @staticmethod
+    def _listens(disk: inventory.Row) -> bool:
+        return bool(disk["socket"]) and disk["state"] != "stopped"
+
+    def read(self, path: str | Path) -> str | None:
+        """A file of the host, or None if it is absent or closed to this user."""
+        try:
+            return (self.root / path).read_text(errors="replace").strip()
+        except OSError:
+            return None
+
+    def read_own(self, name: str) -> str | None:
+        """A file in the daemon's folder of /proc."""
+        return self.read(f"proc/{self.peer.pid}/{name}") if self.peer else None

@@ -1,0 +1,183 @@
+"""A daemon's state as Prometheus metrics. docs/monitoring.md lists them."""
+
+import logging
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from ringway import inventory
+from ringway.client import Client
+from ringway.desired.host import Host, size_of
+from ringway.errors import RingwayError
+from ringway.monitoring.counters import OPERATIONS, Latencies
+
+# From 10 microseconds to 10 seconds.
+BOUNDS = [
+    *(float(f"{step}e{power}") for power in range(-5, 1) for step in (1, 2.5, 5)),
+    10,
+    math.inf,
+]
+LIMITS = {
+    "limit_requests_per_second": ("iops", "read_iops", "write_iops"),
+    "limit_bytes_per_second": ("bandwidth", "read_bandwidth", "write_bandwidth"),
+}
+
+Samples = Iterable[tuple[Iterable[Any], float]]
+
+_log = logging.getLogger(__name__)
+
+
+def _metric(name: str, description: str, labels: str, samples: Samples) -> Metric:
+    """A counter if its name ends in _total, and else a gauge."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"ringway_{name}", description, labels=labels.split())
+    for values, number in samples:
+        family.add_metric(["" if value is None else str(value) for value in values], number)
+    return family
+
+
+def _daemon(client: Client) -> Iterator[Metric]:
+    version = client.spdk_get_version()["ringway_version"]
+    yield _metric("build_info", "The daemon's version.", "version", [([version], 1)])
+    missing = [((), len(client.state_get_missing()))]
+    yield _metric("missing_objects", "Saved calls that wait for a device.", "", missing)
+    answer = client.framework_get_reactors()
+    reactors: list[Any] = answer["reactors"]
+    for state in ("busy", "idle"):
+        times = [([r["lcore"]], r[state] / answer["tick_rate"]) for r in reactors]
+        yield _metric(f"reactor_{state}_seconds_total", f"Time spent {state}.", "cpu", times)
+    queues = [([reactor["lcore"]], reactor["queues"]) for reactor in reactors]
+    yield _metric("reactor_queues", "Queues that a reactor serves.", "cpu", queues)
+
+
+def _traffic(client: Client, host: Host) -> Iterator[Metric]:
+    stats = client.bdev_get_iostat()
+    rate = stats["tick_rate"]
+    bdevs: dict[str, Mapping[str, Any]] = {
+        name: entry
+        for entry in stats["bdevs"]
+        if (name := host.name_of(entry["name"])) in host.bdevs
+    }
+    cells = [((n, kind), c, op) for n, c in bdevs.items() for kind, op in OPERATIONS.items()]
+    requests = [(labels, counters[op.requests]) for labels, counters, op in cells]
+    yield _metric("bdev_requests_total", "Requests that succeeded.", "bdev op", requests)
+    sizes = [(labels, counters[op.size]) for labels, counters, op in cells if op.size]
+    yield _metric("bdev_bytes_total", "Bytes of the requests that succeeded.", "bdev op", sizes)
+    times = [(labels, counters[op.ticks] / rate) for labels, counters, op in cells]
+    yield _metric("bdev_request_seconds_total", "Their latencies, summed.", "bdev op", times)
+    errors = [(labels, counters["io_error"].get(labels[1], 0)) for labels, counters, _ in cells]
+    yield _metric("bdev_errors_total", "Requests that failed.", "bdev op", errors)
+    held = [([name], counters["num_throttled_ops"]) for name, counters in bdevs.items()]
+    yield _metric("bdev_throttled_requests_total", "Requests that a limit held.", "bdev", held)
+    waits = [([name], counters["throttled_ticks"] / rate) for name, counters in bdevs.items()]
+    yield _metric("bdev_throttled_seconds_total", "Waits for a limit, summed.", "bdev", waits)
+
+
+def _latencies(client: Client, host: Host) -> Iterator[Metric]:
+    description = "Latencies of a bdev that a disk serves."
+    family = HistogramMetricFamily("ringway_bdev_latency_seconds", description, labels=["bdev"])
+    for name in sorted(inventory.disks_by_bdev(host).keys() & host.bdevs.keys()):
+        latencies = Latencies.of(client, name)
+        buckets = [(floatToGoString(bound), latencies.up_to(bound)) for bound in BOUNDS]  # type: ignore[no-untyped-call]
+        family.add_metric([name], buckets, latencies.total_seconds())
+    yield family
+
+
+def _storage(host: Host) -> Iterator[Metric]:
+    kinds = [((n, inventory.bdev_type(host, n), b["uuid"]), 1) for n, b in host.bdevs.items()]
+    yield _metric("bdev_info", "What a bdev is.", "bdev type uuid", kinds)
+    sizes = [([name], size_of(bdev)) for name, bdev in host.bdevs.items()]
+    yield _metric("bdev_size_bytes", "A bdev's size.", "bdev", sizes)
+    taken = [([row["name"]], row["allocated"]) for row in inventory.volumes(host)]
+    yield _metric("volume_allocated_bytes", "Its own space in its store.", "bdev", taken)
+    stores = inventory.stores(host)
+    for key, name, description in [
+        ("size", "size_bytes", "A store's room for data."),
+        ("free", "free_bytes", "What volumes can still take."),
+        ("provisioned", "provisioned_bytes", "The sizes of its writable volumes, summed."),
+        ("no_space_errors", "no_space_errors_total", "Writes refused for lack of space."),
+    ]:
+        yield _metric(
+            f"store_{name}", description, "store", [([s["name"]], s[key]) for s in stores]
+        )
+    states = [((row["name"], row["bdev"], row["state"]), 1) for row in stores]
+    yield _metric("store_info", "Where a store is, and its state.", "store bdev state", states)
+
+
+def _limits(host: Host) -> Iterator[Metric]:
+    rows = inventory.limits(host)
+    for owner in ("bdev", "group"):
+        for name, keys in LIMITS.items():
+            limits = [
+                ((row["name"], op), row[key])
+                for row in rows
+                for op, key in zip(("all", "read", "write"), keys, strict=True)
+                if row["type"] == owner and row[key]
+            ]
+            yield _metric(f"{owner}_{name}", f"A limit of a {owner}.", f"{owner} op", limits)
+    members = [((row["group"], row["name"]), 1) for row in rows if row.get("group")]
+    yield _metric("group_member_info", "A bdev shares a group's limits.", "group bdev", members)
+
+
+def _disks(host: Host) -> Iterator[Metric]:
+    disks = inventory.disks(host)
+    served = [
+        ((disk["name"], disk["type"], part["bdev"], part.get("target"), part.get("lun")), 1)
+        for disk in disks
+        for part in disk.get("luns", [disk])
+    ]
+    yield _metric("disk_info", "What a disk serves.", "disk type bdev target lun", served)
+    up = [([disk["name"]], disk["state"] in ("idle", "connected")) for disk in disks]
+    yield _metric("disk_up", "1 if it has a socket, and as blk a bdev.", "disk", up)
+    sessions = [([disk["name"]], len(disk["sessions"])) for disk in disks]
+    yield _metric("disk_connections", "Front ends that are connected.", "disk", sessions)
+    queues = [([d["name"]], sum(s["running_queues"] for s in d["sessions"])) for d in disks]
+    yield _metric("disk_running_queues", "Queues that its guests have started.", "disk", queues)
+
+
+def _drives(client: Client) -> Iterator[Metric]:
+    drives: list[Any] = client.bdev_nvme_get_controllers()
+    about = [
+        ((d["name"], d["model_number"], d["serial_number"], d["ctrlrs"][0]["state"]), 1)
+        for d in drives
+    ]
+    yield _metric(
+        "nvme_info", "A drive of the user-space driver.", "drive model serial state", about
+    )
+    for event in ("timeouts", "aborts", "resets"):
+        counts = [([drive["name"]], drive[event]) for drive in drives]
+        yield _metric(f"nvme_{event}_total", f"A drive's {event}.", "drive", counts)
+
+
+class DaemonCollector(Collector):
+    """Asks the daemon at each scrape. While it does not answer, there is only ringway_up."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._lock = threading.Lock()
+        self._failure: str | None = None
+
+    def collect(self) -> list[Metric]:
+        client, metrics, failure = self._client, [], None
+        # One scrape at a time, so that they cannot crowd out the daemon's other clients.
+        with self._lock:
+            try:
+                host = Host(client)
+                metrics = [*_daemon(client), *_traffic(client, host), *_latencies(client, host)]
+                metrics += [*_storage(host), *_limits(host), *_disks(host), *_drives(client)]
+            except RingwayError as error:
+                metrics, failure = [], str(error)
+            if failure != self._failure:
+                _log.warning("%s", failure or "the daemon answers again")
+            self._failure = failure
+        return [_metric("up", "1 if the daemon answered.", "", [((), not failure)]), *metrics]

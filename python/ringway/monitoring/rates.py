@@ -1,0 +1,100 @@
+"""What happened between two looks at a daemon."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ringway import inventory
+from ringway.client import Client
+from ringway.desired.host import Host
+from ringway.monitoring.counters import OPERATIONS, Latencies
+from ringway.results import Reactors
+
+Counters = Mapping[str, Any]
+
+
+def _requests(counters: Counters) -> int:
+    return sum(counters[operation.requests] for operation in OPERATIONS.values())
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The counters of the bdevs that are watched, by plain name."""
+
+    ticks: int
+    reactors: Reactors
+    disks: dict[str, list[str]]
+    counters: dict[str, Counters]
+    latencies: dict[str, Latencies]
+
+    @classmethod
+    def take(cls, client: Client, every_bdev: bool, last: "Sample | None") -> "Sample":
+        host = Host(client)
+        disks = inventory.disks_by_bdev(host)
+        reactors, stats = client.framework_get_reactors(), client.bdev_get_iostat()
+        counters: dict[str, Counters] = {}
+        latencies = {}
+        for entry in stats["bdevs"]:
+            if (name := host.name_of(entry["name"])) not in disks and not every_bdev:
+                continue
+            counters[name] = {key: value for key, value in entry.items() if key != "io_error"} | {
+                "errors": sum(entry["io_error"].values())
+            }
+            # A histogram is 6 KiB, and most disks are idle.
+            if last and last.counters.get(name) == counters[name]:
+                latencies[name] = last.latencies[name]
+            else:
+                latencies[name] = Latencies.of(client, name) if _requests(entry) else Latencies({})
+        return cls(stats["ticks"], reactors, disks, counters, latencies)
+
+    def follows(self, earlier: "Sample") -> bool:
+        """Whether both are of one run of the daemon."""
+        pairs = zip(self.reactors["reactors"], earlier.reactors["reactors"], strict=False)
+        return self.ticks > earlier.ticks and all(
+            new["tid"] == old["tid"] and new["busy"] >= old["busy"] for new, old in pairs
+        )
+
+
+def _growth(new: Counters, old: Counters) -> dict[str, int]:
+    """Counters that went down were reset, and have grown by all that they show."""
+    keys = [key for key, value in new.items() if isinstance(value, int)]
+    if new["name"] != old.get("name") or any(
+        new[key] < old[key] for key in keys if key != "errors"
+    ):
+        old = {}
+    return {key: max(0, new[key] - old.get(key, 0)) for key in keys}
+
+
+def _bdev(name: str, new: Sample, old: Sample, seconds: float) -> dict[str, Any]:
+    grown, rate = _growth(new.counters[name], old.counters[name]), new.reactors["tick_rate"]
+
+    def mean(ticks: str, requests: str) -> float | None:
+        return grown[ticks] / grown[requests] / rate if grown[requests] else None
+
+    row: dict[str, Any] = {"bdev": name, "disks": new.disks.get(name, [])}
+    for kind in ("read", "write"):
+        operation = OPERATIONS[kind]
+        row[f"{kind}_iops"] = grown[operation.requests] / seconds
+        row[f"{kind}_bandwidth"] = grown[str(operation.size)] / seconds
+        row[f"{kind}_latency"] = mean(operation.ticks, operation.requests)
+    requests = _requests(grown)
+    return row | {
+        "iops": requests / seconds,
+        "bandwidth": row["read_bandwidth"] + row["write_bandwidth"],
+        "p99_latency": new.latencies[name].since(old.latencies[name]).percentile(99),
+        "throttled": min(1.0, grown["num_throttled_ops"] / max(1, requests)),
+        "throttled_wait": mean("throttled_ticks", "num_throttled_ops"),
+        "errors": grown["errors"],
+    }
+
+
+def rates(new: Sample, old: Sample) -> dict[str, Any]:
+    """Times are seconds, and shares are from 0 to 1. A bdev is listed from its second sample on."""
+    seconds = (new.ticks - old.ticks) / new.reactors["tick_rate"]
+    reactors = []
+    for now, then in zip(new.reactors["reactors"], old.reactors["reactors"], strict=True):
+        busy, idle = now["busy"] - then["busy"], max(0, now["idle"] - then["idle"])
+        load = busy / max(1, busy + idle)
+        reactors.append({"cpu": now["lcore"], "busy": load, "queues": now["queues"]})
+    bdevs = [_bdev(name, new, old, seconds) for name in new.counters if name in old.counters]
+    return {"seconds": seconds, "reactors": reactors, "bdevs": bdevs}
