@@ -11,3 +11,10 @@ bench: ## Measure Ringway and its peers, and write a report in build/bench/
 test: bench-packages
 bench-packages:
 	@scripts/install-packages bench
+
+.PHONY: test-bench
+test-slow: test-bench
+test-bench: ## Test `ringway bench` on emulated NVMe drives and the kernel's target
+	@scripts/install-packages build guest test bench
+	@$(MAKE) --no-print-directory -j$(JOBS) all $(VENV)/.ready
+	$(VENV)/bin/pytest tests/bench/slow $(PYTEST_ARGS)

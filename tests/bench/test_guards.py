@@ -100,6 +100,7 @@ def test_nothing_is_written_if_one_drive_is_in_use(folder, drives):
         ("--drive {f}/a --precondition {f}/b,:", "is no --drive or --remote"),
         ("--drive rbd:pool/image", "give it as --remote"),
         ("--remote rbd:image", "rbd:POOL/IMAGE"),
+        ("--remote rbd:pool/image --rbd-config key=AQ==", "give keyring=FILE"),
         ("--rbd-user admin", "go with --remote"),
         ("--remote rbd:pool/image --rbd-config keyring", "NAME=VALUE"),
     ],
@@ -125,9 +126,17 @@ def test_parameters_of_a_ceph_image(folder):
         "pool_name": "pool",
         "rbd_name": "image",
         "block_size": 512,
+        "read_only": True,
         "user_id": "bench",
         "config": {"keyring": "/k=1"},
     }
+
+
+def test_one_cpu_is_too_few(folder, monkeypatch):
+    monkeypatch.setattr(host, "cores", lambda: [min(os.sched_getaffinity(0))])
+    case = measure(folder, "custom")["custom"]
+    assert not case["charts"]
+    assert "1 for reactors and 0 for load" in reasons(case)
 
 
 def test_a_busy_machine(monkeypatch):

@@ -53,6 +53,8 @@ def accelerator() -> str:
     for program in ("qemu-system-x86_64", "fio", "busybox"):
         host.need(program)
     with _guest_errors():
+        # The first use unpacks it, which Ctrl-C must be able to cut short.
+        importlib.import_module("ringway_vm.kernel").guest_kernel()
         return str(module.accelerator())
 
 
@@ -140,8 +142,8 @@ class Guests:
         """A peer's threads in QEMU go where the other targets' reactors are."""
         serving = {thread["thread-id"] for thread in guest.qmp.call("query-iothreads")}
         pid = guest.process.pid
-        with suppress(ProcessLookupError, FileNotFoundError):
-            for task in Path(f"/proc/{pid}/task").iterdir():
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(ProcessLookupError, FileNotFoundError):
                 if (task / "comm").read_text().startswith("vhost-"):
                     serving.add(int(task.name))
                 os.sched_setaffinity(int(task.name), self._cpus)

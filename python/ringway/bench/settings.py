@@ -31,6 +31,7 @@ class Settings:
     destroy: Sequence[str] = ()
     precondition: Sequence[str] = ()
     rbd_user: str | None = None
+    rbd_config_file: Path | None = None
     rbd_config: Mapping[str, str] = field(default_factory=dict)
 
     custom_layout: Layout = field(default_factory=lambda: Layout((NULL,)))

@@ -45,7 +45,10 @@ def _parse(name: str, settings: Settings, engine: str) -> Storage:
     if not (image := re.fullmatch(r"rbd:([^/]+)/([^/]+)", name)):
         raise BenchmarkError(f"{name}: write a Ceph image as rbd:POOL/IMAGE")
     rbd: dict[str, object] = {"pool_name": image[1], "rbd_name": image[2], "block_size": 512}
-    given = {"user_id": settings.rbd_user, "config": dict(settings.rbd_config)}
+    # Opened for writing, an image is locked, and its earlier holder may be shut out.
+    rbd["read_only"] = not writable
+    given: dict[str, object] = {"user_id": settings.rbd_user, "config": dict(settings.rbd_config)}
+    given["config_file"] = settings.rbd_config_file and str(settings.rbd_config_file.absolute())
     rbd |= {key: value for key, value in given.items() if value}
     return Storage("rbd", name, writable, real=True, rbd=rbd)
 

@@ -79,9 +79,11 @@ class Target:
         return BenchmarkError("\n".join([what, *ending]))
 
     def _launch(self, command: Command, ready: Callable[[], bool], **options: Any) -> None:
+        # A core dump goes with the folder.
+        options |= {"grace": self.grace_seconds, "cwd": self.folder}
         with (self.folder / "log").open("wb") as log:
             self.process = self._resources.enter_context(
-                child(command, grace=self.grace_seconds, stdout=log, stderr=log, **options)
+                child(command, stdout=log, stderr=log, **options)
             )
         deadline = time.monotonic() + DEADLINE_SECONDS
         while not ready():

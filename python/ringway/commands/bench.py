@@ -24,7 +24,7 @@ from ringway.bench.session import PEERS
 from ringway.bench.settings import Settings
 from ringway.bench.work import MAX_VMS, NULL, Layout, Workload
 
-QUICK = {"turns": 3, "seconds": 0.15, "size_mib": 256}
+QUICK = {"turns": 3, "seconds": 0.1, "size_mib": 256}
 FULL = {"turns": 7, "seconds": 1.0, "size_mib": 1024}
 GUEST_SECONDS = 5.0
 EXIT_INTERRUPTED = 130
@@ -63,14 +63,17 @@ def _cpus(_ctx: click.Context, _param: click.Parameter, text: str | None) -> lis
 def _pairs(_ctx: click.Context, _param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     if not all("=" in each[1:] for each in given):
         raise click.BadParameter("give NAME=VALUE, such as keyring=/etc/ceph/bench.keyring")
-    return dict(each.split("=", 1) for each in given)
+    pairs = dict(each.split("=", 1) for each in given)
+    if "key" in pairs:
+        raise click.BadParameter("every user can read a command line: give keyring=FILE, not a key")
+    return pairs
 
 
 def _share_cpus(targets: list[int] | None, loads: list[int] | None) -> tuple[list[int], list[int]]:
     """By default they get every other core, so that a pair is likely on one NUMA node."""
     free = [cpu for cpu in host.cores() if cpu not in (targets or []) + (loads or [])]
     if not targets and not loads:
-        targets, loads = free[::2], free[1::2]
+        return free[::2], free[1::2]
     targets, loads = targets or free, loads or free
     if not targets:
         raise click.UsageError("--load-cpus leaves no CPU for the targets")
@@ -91,10 +94,9 @@ def _settings(options: dict[str, Any]) -> Settings:
         raise click.UsageError("--interrupts and --perf-flag are for ringway-perf, not --guests")
     if not all(flag.startswith("-") for flag in custom["perf_flags"]):
         raise click.UsageError("write a flag with its value, as in --perf-flag=--queues=2")
-    if (options["rbd_user"] or options["rbd_config"]) and not str(options["remote"]).startswith(
-        "rbd:"
-    ):
-        raise click.UsageError("--rbd-user and --rbd-config go with --remote rbd:POOL/IMAGE")
+    for_ceph = any(options[name] for name in ("rbd_user", "rbd_config", "rbd_config_file"))
+    if for_ceph and not str(options["remote"]).startswith("rbd:"):
+        raise click.UsageError("the --rbd options go with --remote rbd:POOL/IMAGE")
     if math.isnan(options["seconds"] or 0):
         raise click.BadParameter("give a number of seconds", param_hint="--seconds")
 
@@ -158,7 +160,7 @@ _folder = click.Path(exists=True, file_okay=False, path_type=Path)
     "--seconds",
     type=click.FloatRange(0.01, 86400),
     metavar="S",
-    help="Length of a turn.  [default: 0.15; full: 1; guests: 5]",
+    help="Length of a turn.  [default: 0.1; full: 1; guests: 5]",
 )
 @click.option(
     "--rows",
@@ -203,6 +205,11 @@ _folder = click.Path(exists=True, file_okay=False, path_type=Path)
     metavar="NAME=VALUE",
     callback=_pairs,
     help="A Ceph setting. Repeatable.",
+)
+@click.option(
+    "--rbd-config-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A ceph.conf.",
 )
 @click.option(
     "--folder",

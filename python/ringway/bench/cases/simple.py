@@ -66,6 +66,7 @@ def custom(session: Session) -> None:
     settings = session.settings
     layout, workload = settings.custom_layout, settings.custom_workload
     kind = f"{'SCSI' if layout.scsi else 'blk'}, {'packed' if layout.packed else 'split'} ring"
-    title = f"{kind}, {layout.vms} VMs, depth {workload.depth} {' '.join(settings.perf_flags)}"
+    vms = "one VM" if layout.vms == 1 else f"{layout.vms} VMs"
+    title = f"{kind}, {vms}, depth {workload.depth} {' '.join(settings.perf_flags)}"
     chart = session.chart(title.strip(), "iops", "p50_us", "p99_us", "busy_us")
     session.compare_targets(chart, layout, [Point(workload)], settings.perf_flags)
