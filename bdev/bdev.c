@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "bdev/nvme.h"
 #include "bdev/qos.h"
+#include "bdev/rbd.h"
 #include "bdev/splitter.h"
 
 #define BLOCK_SIZE_MIN 512
@@ -32,6 +33,7 @@ void bdevs_stop(void)
     while (!TAILQ_EMPTY(&bdevs))
         bdev_remove(TAILQ_FIRST(&bdevs));
     nvme_drives_detach_all();
+    bdev_rbd_stop();
     qos_groups_clear();
     splitter_stop();
     bdev_io_stop();
@@ -94,6 +96,7 @@ int bdev_inherit(struct bdev *layer, const struct bdev *base, struct error *erro
     layer->numa_nodes = base->numa_nodes;
     layer->read_only = base->read_only;
     layer->on_volume = base->on_volume;
+    layer->remote = base->remote;
     return 0;
 }
 

@@ -82,6 +82,7 @@ struct bdev {
     uint32_t physical_block_size; /* 0: the same as block_size */
     uint64_t numa_nodes;          /* a bit for the node that the drive is on; 0 when unknown */
     bool on_volume;               /* a logical volume, or built on one */
+    bool remote;                  /* see bdev/remote.h */
     char alias[NAME_BYTES];       /* a second name, with a slash, or empty. It may change */
 
     /* Set by bdev_register(). */

@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "bdev/bdev.h"
 #include "bdev/file/lock.h"
+#include "bdev/rbd.h"
 #include "target/flags.h"
 #include "target/rpc/server.h"
 #include "target/startup.h"
@@ -95,6 +96,7 @@ static int serve(const struct flags *flags, struct error *error)
     if ((rc = rpc_server_start(error)) == 0) {
         log_info("ringwayd %s is ready: reactors on %s, RPC at %s", RINGWAY_VERSION,
                  cpumask_format(&flags->cpus, cpus), flags->rpc_socket);
+        state_await_openings();
         supervisor_ready();
         log_info("stopping on SIG%s", sigabbrev_np(wait_for_signal()));
         supervisor_stopping();
@@ -141,8 +143,10 @@ static int start(const struct flags *flags, struct error *error)
     }
     /* The RPC socket comes first and goes last: it keeps a second daemon off our disks. */
     int rc = rpc_server_listen(flags->rpc_socket, flags->rpc_group, error);
-    if (rc == 0)
+    if (rc == 0) {
+        bdev_rbd_set_owner(flags->rpc_socket);
         rc = run(flags, error);
+    }
     rpc_server_close();
     startup_set_config(NULL);
     return rc;
@@ -168,5 +172,9 @@ int main(int argc, char **argv)
     else if (rc < 0)
         log_error("%s: %s", strerror(-rc), error.text);
     log_stop();
-    return rc < 0 || startup_has_failed() ? EXIT_FAILURE : EXIT_SUCCESS;
+
+    int status = rc < 0 || startup_has_failed() ? EXIT_FAILURE : EXIT_SUCCESS;
+    if (bdev_rbd_has_threads())
+        _exit(status);
+    return status;
 }

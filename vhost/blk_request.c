@@ -19,8 +19,9 @@ static void answer(struct blk_request *request, uint8_t status, uint32_t data_by
 
 static COLD void refuse(struct blk_request *request, uint8_t status, const char *reason)
 {
-    log_input("controller '%s' fails a request: %s", request->base.queue->setup.controller_name,
-              reason);
+    if (!request->base.queue->withholds)
+        log_input("controller '%s' fails a request: %s", request->base.queue->setup.controller_name,
+                  reason);
     answer(request, status, 0);
 }
 

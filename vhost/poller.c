@@ -175,11 +175,11 @@ static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
 
 static void break_if_memory_is_lost(struct vhost_queue *queue)
 {
-    queue->memory_lost = guest_memory_is_lost(queue->memory) ||
-                         mapping_is_lost(queue->setup.record_mapping) ||
-                         (queue->setup.log && mapping_is_lost(queue->setup.log->mapping));
-    if (queue->memory_lost)
+    if (guest_memory_is_lost(queue->memory) || mapping_is_lost(queue->setup.record_mapping) ||
+        (queue->setup.log && mapping_is_lost(queue->setup.log->mapping))) {
+        queue->withholds = true;
         vhost_queue_break(queue, "its shared memory has shrunk or run out of pages");
+    }
 }
 
 static COLD void break_queues_with_lost_memory(void)
@@ -250,9 +250,9 @@ static unsigned publish(struct poller *poller)
         break_queues_with_lost_memory();
     /* A request that met a missing page has moved zeros, and must not be reported as done. */
     for (struct vhost_queue *queue = first; queue; queue = queue->next_ended)
-        if (unlikely(queue->setup.log) && !queue->memory_lost)
+        if (unlikely(queue->setup.log) && !queue->withholds)
             publish_and_log(queue);
-        else if (likely(!queue->memory_lost))
+        else if (likely(!queue->withholds))
             ring_call(publish, &queue->ring, queue->ended);
     if (first)
         full_barrier(); /* one for all rings: see wants_interrupt in ring.h */

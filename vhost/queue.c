@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "vhost/cut_off.h"
 #include "vhost/interrupt.h"
 #include "vhost/placement.h"
 #include "vhost/poller.h"
@@ -128,14 +129,26 @@ bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeou
     return stopped;
 }
 
-struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue)
+bool vhost_queue_await_stop(struct vhost_queue *queue, uint64_t timeout_ns)
 {
     if (reactor_self)
         reactor_await(&queue->stopped);
-    while (!event_wait_for(&queue->stopped, STOP_WARNING_NS))
+    if (event_wait_for(&queue->stopped, timeout_ns))
+        return true;
+    if ((queue->stop_waited_ns += timeout_ns) >= STOP_WARNING_NS) {
+        queue->stop_waited_ns = 0;
         log_warning("controller '%s', queue %u: still waiting for its storage to end I/O; "
                     "vhost-user messages may be held up until it does",
                     queue->setup.controller_name, queue->setup.index);
+    }
+    return false;
+}
+
+struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue)
+{
+    while (!vhost_queue_await_stop(queue, STOP_WARNING_NS))
+        ;
+    cut_off_finish(queue);
 
     struct queue_remains remains = {queue->ring.position, queue->requests, queue->hold_after_stop,
                                     queue->broken};

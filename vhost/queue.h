@@ -93,7 +93,8 @@ struct vhost_queue {
     bool needs_attention; /* it is not simply running */
     bool draining;        /* takes no more requests */
     bool stopping;        /* and wants its throttled ones back: the `hurry` of its I/O */
-    bool broken, memory_lost, answer_comes_first;
+    bool withholds;       /* publishes nothing: its memory is lost, or see vhost/cut_off.h */
+    bool broken, answer_comes_first;
     bool was_used, wants_kicks, kicks_watched;
     uint16_t free_count, batch_limit;
     uint32_t debt; /* see vhost_queue_weigh() */
@@ -133,6 +134,7 @@ struct vhost_queue {
     struct timer hold_timer; /* set while setup.hold lasts */
     struct queue_hold hold_after_stop;
     struct event stopped;
+    uint64_t stop_waited_ns; /* since the last warning */
 
     /* See poller_has_caught_up(). `order` is what ring.order has to reach. */
     struct {
@@ -162,6 +164,8 @@ struct queue_remains {
     bool broken;
 };
 
+/* Says in the log, now and then, that a stop is still waiting. */
+bool vhost_queue_await_stop(struct vhost_queue *queue, uint64_t timeout_ns);
 /* Waits, however long it takes, until no I/O can touch guest memory, and frees the queue. */
 struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue);
 

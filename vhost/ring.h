@@ -144,6 +144,7 @@ void ring_close(struct ring *ring);
  * load_first:     copies the item's first descriptor. A split ring's take has prefetched it.
  * publish:        hands a list of ended requests to the driver.
  * wants_interrupt: for what was published since the last call. Needs a full barrier before it.
+ * put_back:       off the reactors. Makes the recovered requests available again, as new ones.
  * set_kicks:      asks the driver to kick, or not. A full barrier and has_work must follow "yes".
  */
 int split_open(struct ring *ring, const struct ring_setup *setup, struct error *error);
@@ -153,6 +154,7 @@ unsigned split_take(struct ring *ring, struct ring_item *const *items, unsigned 
 void split_load_first(const struct ring *ring, struct ring_item *item);
 void split_publish(struct ring *ring, const struct ring_item *items);
 bool split_wants_interrupt(struct ring *ring);
+void split_put_back(struct ring *ring);
 void split_set_kicks(struct ring *ring, bool wanted);
 
 int packed_open(struct ring *ring, const struct ring_setup *setup, struct error *error);
@@ -161,6 +163,7 @@ unsigned packed_take(struct ring *ring, struct ring_item *const *items, unsigned
 void packed_load_first(const struct ring *ring, struct ring_item *item);
 void packed_publish(struct ring *ring, const struct ring_item *items);
 bool packed_wants_interrupt(struct ring *ring);
+void packed_put_back(struct ring *ring);
 void packed_set_kicks(struct ring *ring, bool wanted);
 
 /* Calls an operation of the ring's own kind. */

@@ -184,6 +184,37 @@ void packed_set_kicks(struct ring *ring, bool wanted)
                   wanted ? VRING_PACKED_EVENT_FLAG_ENABLE : VRING_PACKED_EVENT_FLAG_DISABLE);
 }
 
+/*
+ * The slots from the used to the available position are ours, and are as many as the chains have
+ * descriptors. The newest goes first, so that the record is true after each step.
+ */
+void packed_put_back(struct ring *ring)
+{
+    struct packed_entry *entries = ring->pack.record->entries;
+
+    for (unsigned i = 0; i < ring->recovered_count; i++) {
+        uint16_t head = ring->recovered[i], entry = head;
+        struct packed_link chain = ring->pack.links[head];
+
+        ring->free_count += chain.count;
+        ring->position.available =
+            advance(ring, ring->position.used, ring->size - ring->free_count);
+        for (unsigned step = 0; step < chain.count; step++, entry = ring->pack.links[entry].next) {
+            uint16_t position = advance(ring, ring->position.available, step);
+            struct descriptor copy = packed_entry_load(ring, entry);
+
+            *slot_at(ring, position) = (struct vring_packed_desc){
+                .addr = copy.address,
+                .len = copy.length,
+                .id = chain.id,
+                .flags = (copy.flags & ~(FLAG_AVAILABLE | FLAG_USED)) | available_flags(position)};
+        }
+        compiler_barrier();
+        store_relaxed(&entries[head].in_flight, 0);
+    }
+    ring->recovered_count = 0;
+}
+
 /* Makes the free list anew, from the entries that no chain in flight has. */
 static void link_free_entries(struct ring *ring, const bool *taken)
 {

@@ -117,6 +117,22 @@ void split_set_kicks(struct ring *ring, bool wanted)
         store_relaxed(&ring->split.used->flags, wanted ? 0 : VRING_USED_F_NO_NOTIFY);
 }
 
+/*
+ * The driver never reads its entries, and cannot come round to these while their requests are
+ * outstanding. The newest goes first, so that the record is true after each step.
+ */
+void split_put_back(struct ring *ring)
+{
+    for (unsigned i = 0; i < ring->recovered_count; i++) {
+        uint16_t head = ring->recovered[i], position = --ring->position.available;
+
+        store_relaxed(&ring->split.available->ring[position & (ring->size - 1)], head);
+        compiler_barrier();
+        store_relaxed(&ring->split.record->entries[head].in_flight, 0);
+    }
+    ring->recovered_count = 0;
+}
+
 static int seed_record(struct ring *ring, struct error *error)
 {
     struct split_record *record = ring->split.record;

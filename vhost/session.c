@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "vhost/cut_off.h"
 #include "vhost/placement.h"
 #include "vhost/roster.h"
 
@@ -86,6 +87,48 @@ static void finish_stop(struct vhost_session *session, struct session_queue *que
     counter_add(&session->running_count, -1);
 }
 
+static bool is_stuck(const struct vhost_session *session)
+{
+    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
+        if (session->queues[i].running && cut_off_is_due(session->queues[i].running))
+            return true;
+    return false;
+}
+
+/*
+ * Ends the stop of a range by cutting off every queue, since a SCSI command can wait for another
+ * queue's. Those outside the range start again.
+ */
+static void cut_off(struct vhost_session *session, unsigned first, unsigned count)
+{
+    struct vhost_queue *queues[VHOST_QUEUES_MAX];
+    bool restarts[VHOST_QUEUES_MAX] = {0};
+    unsigned running = 0;
+
+    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++) {
+        if (!session->queues[i].running)
+            continue;
+        queues[running] = session->queues[i].running;
+        if ((restarts[i] = i < first || i >= first + count))
+            vhost_queue_begin_stop(queues[running]);
+        cut_off_begin(queues[running++]);
+    }
+    for (unsigned stopped = 0; stopped < running;) {
+        for (unsigned i = stopped; i < running; i++)
+            cut_off_requests(queues[i]);
+        while (stopped < running && vhost_queue_await_stop(queues[stopped], BDEV_REMOTE_CHECK_NS))
+            stopped++;
+    }
+    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
+        if (session->queues[i].running) {
+            bdev_remote_leave(requests_of(session->queues[i].running));
+            finish_stop(session, &session->queues[i]);
+        }
+    for (unsigned i = VHOST_QUEUES_MAX; i-- > 0;)
+        if (restarts[i])
+            start_queue(session, i);
+}
+
 static void stop_range(struct vhost_session *session, unsigned first, unsigned count)
 {
     struct session_queue *queues = &session->queues[first];
@@ -93,9 +136,18 @@ static void stop_range(struct vhost_session *session, unsigned first, unsigned c
     for (unsigned i = 0; i < count; i++)
         if (queues[i].running)
             vhost_queue_begin_stop(queues[i].running);
-    for (unsigned i = 0; i < count; i++)
-        if (queues[i].running)
-            finish_stop(session, &queues[i]);
+    for (unsigned i = 0; i < count; i++) {
+        if (!queues[i].running)
+            continue;
+        while (bdev_remote_exists() &&
+               !vhost_queue_await_stop(queues[i].running, BDEV_REMOTE_CHECK_NS))
+            if (is_stuck(session)) {
+                cut_off(session, first, count);
+                return;
+            }
+        bdev_remote_leave(requests_of(queues[i].running));
+        finish_stop(session, &queues[i]);
+    }
 }
 
 bool session_move_queue(struct vhost_session *session, unsigned index, struct reactor *reactor,

@@ -63,6 +63,10 @@ int lvol_store_new(struct bdev *base, struct lvol_store **created, struct error 
         rc =
             fail(error, -EINVAL,
                  "bdev '%s' is shared with another daemon, and so cannot hold a store", base->name);
+    else if (base->remote)
+        rc = fail(error, -EINVAL,
+                  "bdev '%s' is on Ceph, and so cannot hold a store; use Ceph's own snapshots",
+                  base->name);
     else if (!(store->buffer = dma_alloc(LVOL_BUFFER_BYTES)))
         rc = fail(error, -ENOMEM, "no memory is left for a store on bdev '%s'", base->name);
     else if ((rc = bdev_inherit(&trial, base, error)) == 0)

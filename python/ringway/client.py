@@ -7,6 +7,7 @@ from ringway.methods.framework import FrameworkMethods
 from ringway.methods.lvol import LvolMethods
 from ringway.methods.nvme import NvmeMethods
 from ringway.methods.qos import QosMethods
+from ringway.methods.rbd import RbdMethods
 from ringway.methods.scsi import ScsiMethods
 from ringway.methods.state import StateMethods
 from ringway.methods.vhost import VhostMethods
@@ -19,6 +20,7 @@ class Client(
     LvolMethods,
     NvmeMethods,
     QosMethods,
+    RbdMethods,
     StateMethods,
     VhostMethods,
     ScsiMethods,

@@ -76,6 +76,7 @@ void save_bdevs(json_t *calls)
     /* First: one that does not fit its base would fail if it came after it, instead of waiting. */
     save_pending_splits(calls);
     save_nvme_drives(calls);
+    save_ceph_clusters(calls);
     bdev_foreach (bdev) {
         if (kind_of(bdev)->save)
             kind_of(bdev)->save(bdev, calls);

@@ -71,7 +71,7 @@ void examine_new_bdev(struct bdev *bdev)
     struct bdev_stats discarded;
     struct error error;
 
-    if (!auto_examine || bdev->shared || bdev->on_volume || starts_empty(bdev) ||
+    if (!auto_examine || bdev->shared || bdev->remote || bdev->on_volume || starts_empty(bdev) ||
         is_spoken_for(bdev) || bdev->height + 1 == BDEV_HEIGHTS)
         return;
 

@@ -33,6 +33,7 @@ void controller_kind_register(struct controller_kind *kind);
 /* A subsystem's part of the configuration. */
 void save_bdevs(json_t *calls);
 void save_nvme_drives(json_t *calls);
+void save_ceph_clusters(json_t *calls);
 void save_pending_splits(json_t *calls);
 void save_limits(json_t *calls);
 void save_balancer(json_t *calls);
@@ -41,6 +42,12 @@ void save_controllers(const char *subsystem, json_t *calls);
 /* While this is set, calls are for the saved state, and may hold what is true of this host alone.
  */
 extern bool saving_state;
+/* While this is set, a call is a saved one. It must not wait for a network: it will be repeated. */
+extern bool restoring_state;
+/* Gives up what such calls began, if they are no longer missing. */
+void drop_forgotten_openings(void);
+/* Takes Ceph's keys out of a call's parameters, in place. */
+void drop_ceph_secrets(json_t *params);
 
 /* Takes over `params`. */
 static inline void save_call(json_t *calls, const char *method, json_t *params)

@@ -42,10 +42,21 @@ static bool is_lun_of(json_t *entry, const char *controller)
            strcmp(name, controller) == 0;
 }
 
-/*
- * A busy backing is most likely held by the last daemon's I/O. Without a socket its guest waits for
- * it, where a SCSI controller that lacks the LUN would fail the guest's requests.
- */
+static int code_of(json_t *entry)
+{
+    return json_integer_value(json_object_get(entry, "code"));
+}
+
+/* A busy backing is most likely held by the last daemon's I/O. And a cluster comes back. */
+static bool is_delayed(json_t *entry)
+{
+    if (is_call(entry, "bdev_rbd_create"))
+        return code_of(entry) == -EINPROGRESS || code_of(entry) == -ETIMEDOUT ||
+               code_of(entry) == -EBUSY;
+    return param_of(entry, "filename") && code_of(entry) == -EBUSY;
+}
+
+/* Without a socket a guest waits, where a SCSI controller that lacks a LUN would fail requests. */
 static int check_may_start(json_t *start, struct error *error)
 {
     bool lacks_lun = false, backing_busy = false;
@@ -56,11 +67,11 @@ static int check_may_start(json_t *start, struct error *error)
         return 0;
     json_array_foreach (missing, index, entry) {
         lacks_lun |= is_lun_of(entry, json_string_value(param_of(start, "ctrlr")));
-        backing_busy |= param_of(entry, "filename") &&
-                        json_integer_value(json_object_get(entry, "code")) == -EBUSY;
+        backing_busy |= is_delayed(entry);
     }
     return lacks_lun && backing_busy
-               ? fail(error, -EBUSY, "a LUN may be waiting for a backing that is still held")
+               ? fail(error, -EBUSY,
+                      "a LUN may be waiting for a backing that is still held or away")
                : 0;
 }
 
@@ -83,10 +94,13 @@ static bool attempt(json_t *entry)
 {
     struct error error;
     char text[sizeof(error.text) + 64];
+
+    restoring_state = true;
     json_t *result =
         check_may_start(entry, &error) < 0
             ? NULL
             : rpc_call(text_of(entry, "method"), json_object_get(entry, "params"), &error);
+    restoring_state = false;
 
     if (result) {
         json_decref(result);
@@ -94,9 +108,12 @@ static bool attempt(json_t *entry)
     }
     json_t *cause =
         json_string(rpc_error_text(&error, text, sizeof(text))) ?: json_string("see the log");
+    /* What follows a disk that is being opened most likely waits for just that. */
     if (!json_equal(cause, json_object_get(entry, "error")))
-        log_error("'%s' is missing, and will be tried again: %s: %s", subject_of(entry),
-                  text_of(entry, "method"), text);
+        log_line(error.code == -EINPROGRESS || missing_is_opening() ? LOG_LEVEL_INFO
+                                                                    : LOG_LEVEL_ERROR,
+                 "'%s' is missing, and will be tried again: %s: %s", subject_of(entry),
+                 text_of(entry, "method"), text);
     json_object_set_new(entry, "error", cause);
     json_object_set_new(entry, "code", json_integer(rpc_error_code(&error)));
     return false;
@@ -152,10 +169,33 @@ bool missing_is_empty(void)
     return json_array_size(missing) == 0;
 }
 
+bool missing_is_opening(void)
+{
+    json_t *entry;
+    size_t index;
+
+    json_array_foreach (missing, index, entry)
+        if (code_of(entry) == -EINPROGRESS)
+            return true;
+    return false;
+}
+
+bool missing_has_params(const json_t *params)
+{
+    json_t *entry;
+    size_t index;
+
+    json_array_foreach (missing, index, entry)
+        if (json_object_get(entry, "params") == params)
+            return true;
+    return false;
+}
+
 void missing_clear(void)
 {
     json_decref(missing);
     missing = NULL;
+    drop_forgotten_openings();
 }
 
 void missing_save(const char *subsystem, json_t *calls)
@@ -222,6 +262,8 @@ static bool clashes(json_t *entry, const char *method, json_t *params)
 
     if (strcmp(method, "bdev_delete_qos_group") == 0)
         return json_equal(param_of(entry, "group"), json_object_get(params, "name"));
+    if (strcmp(method, "bdev_rbd_unregister_cluster") == 0)
+        return json_equal(param_of(entry, "cluster_name"), json_object_get(params, "name"));
     if (strcmp(method, "vhost_scsi_controller_add_target") == 0)
         return is_lun_of(entry, text_of(params, "ctrlr")) &&
                json_equal(param_of(entry, "scsi_target_num"),
@@ -273,7 +315,12 @@ RPC_METHOD(state_get_missing)
 {
     if (!rpc_parse(params, error))
         return NULL;
-    return missing ? json_deep_copy(missing) : json_array();
+
+    json_t *entries = missing ? json_deep_copy(missing) : json_array(), *entry;
+    size_t index;
+    json_array_foreach (entries, index, entry)
+        drop_ceph_secrets(json_object_get(entry, "params"));
+    return entries;
 }
 
 RPC_METHOD(state_forget)
@@ -290,5 +337,6 @@ RPC_METHOD(state_forget)
                                     name ?: controller));
     if (name)
         forget_pending_splits(is_of, name);
+    drop_forgotten_openings();
     return json_true();
 }

@@ -17,6 +17,10 @@ void missing_keep(const char *subsystem, json_t *call);
 /* Returns whether any has worked. */
 bool missing_retry(void);
 bool missing_is_empty(void);
+/* Whether a call only waits for its disk to be opened in the background. */
+bool missing_is_opening(void);
+/* Whether a missing call has these very parameters. */
+bool missing_has_params(const json_t *params);
 void missing_clear(void);
 
 /* Adds a subsystem's missing calls. */

@@ -13,10 +13,13 @@
 #include "target/state/missing.h"
 
 #define RETRY_PERIOD_NS NS_PER_S
+/* While a disk is being opened in the background. */
+#define OPENING_PERIOD_NS (50 * NS_PER_MS)
+#define OPENING_PATIENCE_NS (5 * NS_PER_S)
 /* For all files together. One that is locked for longer is missing until a retry gets it. */
 #define LOCK_PATIENCE_NS NS_PER_S
 
-bool saving_state;
+bool saving_state, restoring_state;
 
 static const char *folder;
 static json_t *saved; /* what the file holds */
@@ -121,12 +124,17 @@ json_t *state_call(const char *method, json_t *params, struct error *error)
     return NULL;
 }
 
+static uint64_t next_retry(void)
+{
+    return clock_ns() + (missing_is_opening() ? OPENING_PERIOD_NS : RETRY_PERIOD_NS);
+}
+
 static void *retrier_main(void *unused)
 {
-    uint64_t due = clock_ns() + RETRY_PERIOD_NS;
     struct error error;
 
     control_lock();
+    uint64_t due = next_retry();
     while (retrying && !missing_is_empty()) {
         if (clock_ns() < due) {
             control_wait_until(due);
@@ -141,7 +149,7 @@ static void *retrier_main(void *unused)
         backing_patience_ns = patience_ns;
         if (changed && state_commit(&error) < 0)
             log_error("%s", error.text);
-        due = clock_ns() + RETRY_PERIOD_NS;
+        due = next_retry();
     }
     control_unlock();
     return NULL;
@@ -189,6 +197,16 @@ int state_restore(const char *state_folder, struct error *error)
             log_error("cannot start a thread: what is missing is tried again only at a restart");
     }
     return 1;
+}
+
+void state_await_openings(void)
+{
+    uint64_t deadline = clock_ns() + OPENING_PATIENCE_NS;
+
+    control_lock();
+    while (missing_is_opening() && clock_ns() < deadline)
+        control_wait_until(MIN(deadline, clock_ns() + OPENING_PERIOD_NS));
+    control_unlock();
 }
 
 void state_stop(void)

@@ -13,5 +13,7 @@ int state_restore(const char *folder, struct error *error);
 int state_commit(struct error *error);
 /* rpc_call() for a client: a change is on disk before this returns. */
 json_t *state_call(const char *method, json_t *params, struct error *error);
+/* Without the control lock. Waits a few seconds for saved disks that are still being opened. */
+void state_await_openings(void);
 /* Without the control lock. */
 void state_stop(void);

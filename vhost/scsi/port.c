@@ -4,6 +4,7 @@
 
 #include "base/dma.h"
 #include "base/log.h"
+#include "bdev/remote.h"
 #include "vhost/scsi/barrier.h"
 #include "vhost/scsi/store.h"
 
@@ -108,6 +109,20 @@ static void leave_disk(struct scsi_barrier *barrier)
     barrier_lift(barrier);
 }
 
+/* The LUN is going, so commands that remote storage does not answer may as well fail now. */
+static void cut_off_stuck(void *argument)
+{
+    const struct scsi_lun *lun = argument;
+    struct scsi_command *command;
+
+    LIST_FOREACH (command, &lane_of(lun)->active, active) {
+        struct bdev_span request = {&command->io, sizeof(command->io)};
+
+        if (command->lun == lun && bdev_remote_is_stuck(request))
+            bdev_remote_cut_off(request);
+    }
+}
+
 /* Runs `held` when the LUN has no commands. Other LUNs' commands are not waited for. */
 static void when_idle(struct scsi_lun *lun, void (*held)(struct scsi_barrier *))
 {
@@ -116,6 +131,9 @@ static void when_idle(struct scsi_lun *lun, void (*held)(struct scsi_barrier *))
         {.lun = lun, .scope = SCOPE_LUN, .hurry = &always, .held = held, .lifted = signal_lifted}};
 
     reactor_call(lun->disk->home, raise_awaited, &awaited.barrier);
+    while (lun->bdev->remote && !event_wait_for(&awaited.lifted, BDEV_REMOTE_CHECK_NS))
+        for (unsigned i = 0; i < reactor_count; i++)
+            reactor_call(reactors[i], cut_off_stuck, lun);
     reactor_await(&awaited.lifted);
 }
 

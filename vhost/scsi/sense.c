@@ -96,8 +96,10 @@ COLD void scsi_fail_io(struct scsi_command *command)
         scsi_fail(command, SENSE_OUT_OF_RANGE);
         return;
     }
-    log_input("controller '%s': a %s of bdev '%s' has failed: %s", command->lun->port->name,
-              bdev_op_name(io->op), command->lun->bdev->name, strerror(-io->status));
+    /* One that was cut off has not failed, and its guest is mostly not told. */
+    if (io->status != -ECANCELED)
+        log_input("controller '%s': a %s of bdev '%s' has failed: %s", command->lun->port->name,
+                  bdev_op_name(io->op), command->lun->bdev->name, strerror(-io->status));
     scsi_fail(command, io->op == BDEV_READ                              ? SENSE_READ_ERROR
                        : io->status == -ENOSPC || io->status == -EDQUOT ? SENSE_NO_SPACE
                        : io->status == -EROFS                           ? SENSE_WRITE_PROTECTED

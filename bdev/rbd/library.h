@@ -1,0 +1,40 @@
+/*
+ * librados and librbd, which are loaded when the first disk needs them, so that the daemon runs on
+ * hosts that lack them. Without their headers, HAVE_RBD is 0 and no disk can be opened.
+ */
+#pragma once
+
+#include "base/error.h"
+
+#ifndef HAVE_RBD
+#if __has_include(<rbd/librbd.h>)
+#define HAVE_RBD 1
+#else
+#define HAVE_RBD 0
+#endif
+#endif
+
+#if HAVE_RBD
+#include <rbd/librbd.h>
+
+// clang-format off
+#define CEPH_FUNCTIONS(X)                                                                          \
+    X(rados_create2) X(rados_conf_read_file) X(rados_conf_set) X(rados_connect) X(rados_shutdown)  \
+    X(rados_get_instance_id) X(rados_ioctx_create) X(rados_ioctx_destroy) X(rados_stat)            \
+    X(rados_lock_exclusive) X(rados_lock_shared) X(rados_unlock) X(rados_list_lockers)             \
+    X(rados_break_lock) X(rados_blocklist_add) X(rados_wait_for_latest_osdmap)                     \
+    X(rbd_open) X(rbd_open_read_only) X(rbd_close) X(rbd_get_id) X(rbd_get_size) X(rbd_resize2)    \
+    X(rbd_config_image_list) X(rbd_config_image_list_cleanup)                                      \
+    X(rbd_watchers_list) X(rbd_watchers_list_cleanup)                                              \
+    X(rbd_aio_create_completion) X(rbd_aio_get_return_value) X(rbd_aio_release)                    \
+    X(rbd_aio_read) X(rbd_aio_write) X(rbd_aio_flush) X(rbd_aio_discard) X(rbd_aio_write_zeroes)
+// clang-format on
+
+#define CEPH_MEMBER(name) typeof(name) *(name);
+extern struct ceph_functions {
+    CEPH_FUNCTIONS(CEPH_MEMBER)
+} ceph;
+
+/* Any thread but a reactor. Fills in `ceph`. A failure is not final: the host may be given them. */
+int ceph_load(struct error *error);
+#endif
