@@ -5,10 +5,12 @@ import os
 import random
 
 import pytest
+from click.testing import CliRunner
 
 from remote.ceph.cluster import POOL, USER, new_key
 from remote.ceph.steps import serve, wait_restored
 from ringway import RpcError
+from ringway.cli import main
 from ringway.desired import apply, from_mapping
 from support.blk import IOERR, UNMAP, Op, extent
 from support.memory import MIB
@@ -162,3 +164,23 @@ def test_apply(host, cluster, new_image):
     wait_restored(host)
     assert changes(size="20.5M") == changes() == []
     host.connect().verify(21 * 2048 - 8)
+
+
+def test_the_verbs(host, cluster, new_image):
+    def ringway(line):
+        words = ["-s", str(host.daemon.rpc_socket), *line.split()]
+        result = CliRunner().invoke(main, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    image = new_image()["rbd_name"]
+    access = f"--user {USER} --config-file {cluster.config_file} --keyring {cluster.keyring}"
+    assert "16 MiB" in ringway(f"bdev create rbd far --pool {POOL} --image {image} {access}")
+    cluster.run("rbd", "resize", "--size", 20, f"{POOL}/{image}")
+    ringway("bdev grow far")
+    assert host.describe("far")["num_blocks"] == 20 * 2048
+    ringway("bdev grow far 24M")
+    (row,) = json.loads(ringway("bdev list --json"))
+    assert (row["type"], row["size"]) == ("rbd", 24 * MIB)
+    ringway("bdev delete far")
+    assert cluster.watchers(image) == []

@@ -14,12 +14,6 @@ def _user(value: Any) -> str:
     return fields.text(value).removeprefix("client.")
 
 
-def _keyring(value: Any) -> str:
-    if not fields.text(value).startswith("/"):
-        raise ValueError("write the whole path of a keyring file, from /; a key is not taken here")
-    return str(value)
-
-
 class Rbd(Backend):
     """A Ceph RBD image, which must exist."""
 
@@ -33,8 +27,7 @@ class Rbd(Backend):
             fields.path, f"Ceph's configuration. Without monitors, {DEFAULT_CONFIG_FILE}."
         ),
         "monitors": Field(fields.text, "The monitors' addresses, as in Ceph's mon_host."),
-        # Secret, in case somebody writes the key itself there.
-        "keyring": Field(_keyring, "A file with the user's key.", secret=True),
+        "keyring": Field(fields.path, "The keyring file that has the user's key."),
         "size": fields.size_field("Grow the image to at least this size."),
         "block_size": fields.block_size_field(512),
         "readonly": fields.READONLY_FIELD,
