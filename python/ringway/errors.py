@@ -2,6 +2,8 @@
 
 import re
 
+METHOD_NOT_FOUND = -32601
+
 # What the daemon's messages advise, in the words of the `ringway` command.
 _VERBS = {
     "bdev_examine": "`ringway store open`",
@@ -40,6 +42,8 @@ class RpcError(RingwayError):
         return f"{self.method}: {self.message} (code {self.code})"
 
     def explained(self) -> str:
+        if self.code == METHOD_NOT_FOUND:
+            return f"the daemon has no method {self.method}; is it SPDK, or an older ringwayd?"
         return re.sub(
             r"(?<= )[a-z]+_[a-z_]+\b", lambda word: _VERBS.get(word[0], word[0]), self.message
         )

@@ -174,6 +174,7 @@ def test_readers_share_a_bdev(op):
         bdevs: [{name: iso, type: aio, path: {dir}/iso.img, readonly: true}]
         disks: [{name: x, bdev: iso}, {name: y, bdev: iso, readonly: true}]
     """)
+    assert op.changes(op.json("apply -", "{}")["diff"]["before"], "--prune") == []
     assert all(op.rig.controller(n)["backend_specific"]["block"]["readonly"] for n in "xy")
 
 
@@ -192,6 +193,12 @@ def test_an_nvme_drive_with_splits(op):
     assert op.rpc("state_get_missing")
     assert op.changes(text, "--prune") == []
     assert "forget bdev Nvme0" in op.apply("{}", "--prune")
+
+
+def test_passthrough_reaches_the_daemon(op):
+    text = "bdevs: [{name: ng, type: uring_cmd, path: {dir}/ng.img, poll: false, readonly: true}]"
+    op.rig.file("ng", MIB)
+    op.refused("apply -", "line 1: cannot create bdev 'ng'", "NVMe", stdin=op.document(text))
 
 
 def test_a_drive_that_the_kernel_renamed_is_not_swapped():

@@ -9,9 +9,8 @@ from typing import Any, NoReturn
 import click
 
 from ringway.client import Client
-from ringway.errors import RpcError
+from ringway.errors import METHOD_NOT_FOUND, RpcError
 
-METHOD_NOT_FOUND = -32601
 EXAMPLE = """'{"name": "disk0"}'"""
 
 

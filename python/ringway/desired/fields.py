@@ -159,7 +159,7 @@ def flag_field(description: str, *, default: bool | None = False) -> Field:
 
 
 def block_size_field(default: int | None = None) -> Field:
-    return Field(power_of_two(512, 65536), "The size of a block.", default=default, show=exact_size)
+    return Field(power_of_two(512, 65536), "The size of a block.", default=default)
 
 
 UUID_FIELD = Field(uuid, "Its UUID. By default, one that follows from its type and name.")

@@ -119,7 +119,7 @@ def apply(
             plan = Plan(document.items, host, options)
             _check_sequel(plan, first, outcome.changes)
     except RingwayError as error:
-        outcome.error = document.without_secrets(str(error))
+        outcome.error = document.without_secrets(error.explained())
         return outcome
     outcome.waiting = [
         document.without_secrets(cause if cause.startswith(str(key)) else f"{key} waits: {cause}")

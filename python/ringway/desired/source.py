@@ -157,6 +157,9 @@ def parse(data: bytes, origin: str) -> Any:
     text = _decode(data, origin)
     if is_json := _is_json(text):
         text = text.replace("\t", " ")
+    else:
+        # They come with text from a web page. In a name, one can be written as "\_".
+        text = text.replace("\N{NO-BREAK SPACE}", " ")
     text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
     try:
         return _Builder(origin, YAML(typ="safe", pure=True).parse(text), is_json).document()

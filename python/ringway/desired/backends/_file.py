@@ -111,7 +111,7 @@ class FileBackend(PathBackend):
     def read(self, params: dict[str, Any], bdev: Any) -> Settings:
         settings = super().read(params, bdev)
         del settings["size"]
-        if bdev and not params["filename"].startswith("/dev/"):
+        if bdev and not settings["readonly"] and not params["filename"].startswith("/dev/"):
             settings["size"] = bdev["num_blocks"] * bdev["block_size"]
         return settings
 
