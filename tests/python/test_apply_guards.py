@@ -234,13 +234,15 @@ class Locked(Backend):
 def test_a_type_with_a_secret_and_a_preparation(op, monkeypatch):
     monkeypatch.setitem(backends(), "locked", locked := Locked())
     text = "bdevs: [{name: vault, type: locked, password: %s}]"
+    op.rig.bdev("old", "null")
     outputs = [op.ok(f"apply - --dry-run {flag}", text % "sesame") for flag in ("", "--json")]
     assert not locked.is_unlocked
     for mistake in ("barley", "barley, password: barley", "[barley]", "*barley", "!barley x"):
-        failure = op.run("apply - --json", text % mistake)
+        failure = op.run("apply - --json --prune", text % mistake)
         assert json.loads(failure.stdout)["error"]
         outputs.append(failure.output)
     outputs.append(op.run("apply -", text.replace(": %s", ":barley")).output)
     assert "(hidden)" in outputs[0]
+    assert op.rig.bdev_names() == ["old"], "nothing goes before the preparation has worked"
     assert not [output for output in outputs if "sesame" in output or "barley" in output]
     assert op.apply(text % "sesame") == ["prepare bdev vault", "create bdev vault"]

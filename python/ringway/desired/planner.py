@@ -244,7 +244,8 @@ class Plan:
                 continue
             if key.kind == "bdev" and (preparation := item.backend.preparation(item.own)):
                 run = partial(actions.prepare, item=item, is_missing=key in self.waiting)
-                yield Step(0, "prepare", key, preparation, run, item.where, reveals=True)
+                # Before anything is taken down, since it may well fail.
+                yield Step(-_LAST_STAGE, "prepare", key, preparation, run, item.where, reveals=True)
             if key in self.waiting:
                 continue
             is_new = key not in self.after and not self._is_void(item)

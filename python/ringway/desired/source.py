@@ -155,11 +155,9 @@ class _Builder:
 def parse(data: bytes, origin: str) -> Any:
     """The one document in `data`, or None. `origin` starts each message."""
     text = _decode(data, origin)
-    if is_json := _is_json(text):
-        text = text.replace("\t", " ")
-    else:
-        # They come with text from a web page. In a name, one can be written as "\_".
-        text = text.replace("\N{NO-BREAK SPACE}", " ")
+    is_json = _is_json(text)
+    # No-break spaces come with text from a web page. In a name, YAML can write one as "\_".
+    text = text.replace("\t" if is_json else "\N{NO-BREAK SPACE}", " ")
     text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
     try:
         return _Builder(origin, YAML(typ="safe", pure=True).parse(text), is_json).document()
