@@ -15,8 +15,21 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/numa.h"
+#include "bdev/file/fabrics.h"
 
 uint64_t backing_patience_ns = 300 * NS_PER_MS;
+
+static int check_reachable(const char *path, struct error *error)
+{
+    struct stat status;
+    char folder[48];
+
+    if (stat(path, &status) < 0 || !S_ISBLK(status.st_mode))
+        return 0;
+    snprintf(folder, sizeof(folder), "/sys/dev/block/%u:%u", major(status.st_rdev),
+             minor(status.st_rdev));
+    return fabrics_check_live(folder, path, error);
+}
 
 static int open_file(struct backing *backing, bool read_only, struct error *error)
 {
@@ -214,6 +227,8 @@ int backing_open(struct backing *backing, const char *path, const char *identity
         log_info("the drive that was '%s' is now '%s'", path, found);
         path = found;
     }
+    if ((rc = check_reachable(path, error)) < 0)
+        return rc;
     backing->path = whole_path(path);
     while ((rc = open_and_lock(backing, access, error)) == -EBUSY && clock_ns() < deadline)
         usleep(2000);

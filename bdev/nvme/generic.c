@@ -1,6 +1,7 @@
 #include "bdev/nvme/generic.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <limits.h>
 #include <linux/nvme_ioctl.h>
 #include <stdio.h>
@@ -12,6 +13,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "bdev/file/fabrics.h"
 #include "nvme/status.h"
 
 #define BLOCK_NAME_BYTES 40
@@ -33,6 +35,9 @@ int generic_identify(struct generic_device *device, struct nvme_geometry *geomet
     struct nvme_identifier source = {identify, device, device->path};
     int nsid = ioctl(device->fd, NVME_IOCTL_ID), rc = 0;
 
+    if (nsid < 0 && errno == EWOULDBLOCK)
+        return fail(error, -EBUSY, "no path to '%s' is up; `nvme list-subsys` shows them",
+                    device->path);
     if (nsid < 0)
         return fail(error, last_errno(), "'%s' names no namespace", device->path);
     if (!device->identity.max_transfer_bytes)
@@ -48,7 +53,39 @@ int generic_flush(const struct generic_device *device, struct error *error)
     return nvme_check(status < 0 ? last_errno() : status, device->path, "Flush", error);
 }
 
-/* The kernel's names say which belong together: ng0n1 and nvme0n1. */
+enum generic_reach generic_reach(const struct generic_device *device)
+{
+    char line[32];
+
+    if (pread(device->presence_fd, line, sizeof(line), 0) < 0 && errno == ENODEV)
+        return GENERIC_REMOVED;
+    return ioctl(device->fd, NVME_IOCTL_ID) < 0 && errno == EWOULDBLOCK ? GENERIC_NO_PATH
+                                                                        : GENERIC_PRESENT;
+}
+
+/*
+ * Finds a namespace's other device. The two have one parent and the same last number. The first may
+ * differ, as in ng1n1 and nvme0n1: one can count controllers, and the other subsystems.
+ */
+static bool find_twin(const char *folder, const char *own_name, const char *prefix,
+                      char name[BLOCK_NAME_BYTES])
+{
+    const char *ending = strrchr(own_name, 'n');
+    char pattern[PATH_MAX];
+    bool found = false;
+    glob_t twins;
+
+    snprintf(pattern, sizeof(pattern), "%s/device/%s[0-9]*%.20s", folder, prefix, ending);
+    if (glob(pattern, 0, NULL, &twins) != 0)
+        return false;
+    for (size_t i = 0; i < twins.gl_pathc && !found; i++) {
+        snprintf(name, BLOCK_NAME_BYTES, "%s", basename(twins.gl_pathv[i]));
+        found = !strchr(name, 'c'); /* nvme0c1n1 is one path of many */
+    }
+    globfree(&twins);
+    return found;
+}
+
 static int find_block_name(const char *path, char name[BLOCK_NAME_BYTES], struct error *error)
 {
     char link[64], target[PATH_MAX] = "";
@@ -64,7 +101,8 @@ static int find_block_name(const char *path, char name[BLOCK_NAME_BYTES], struct
         return fail(error, -EINVAL,
                     "'%s' is not the generic device of an NVMe namespace, such as /dev/ng0n1",
                     path);
-    snprintf(name, BLOCK_NAME_BYTES, "nvme%.30s", basename(target) + 2);
+    if (!find_twin(link, basename(target), "nvme", name))
+        return fail(error, -ENODEV, "'%s' has no block device", path);
     return 0;
 }
 
@@ -96,11 +134,19 @@ static void read_limits(struct generic_device *device, const char *block_name)
 static int claim(struct generic_device *device, bool read_only, struct error *error)
 {
     char block_name[BLOCK_NAME_BYTES], block_path[BLOCK_NAME_BYTES + 8];
+    char folder[BLOCK_NAME_BYTES + 16], presence[BLOCK_NAME_BYTES + 24];
     const char *path = device->path;
     int rc = find_block_name(path, block_name, error);
 
     if (rc < 0)
         return rc;
+    snprintf(folder, sizeof(folder), "/sys/block/%s", block_name);
+    if ((rc = fabrics_check_live(folder, path, error)) < 0)
+        return rc;
+    device->is_remote = fabrics_state_of(folder) != FABRICS_NONE;
+    snprintf(presence, sizeof(presence), "%s/size", folder);
+    if ((device->presence_fd = open(presence, O_RDONLY | O_CLOEXEC)) < 0)
+        return fail(error, last_errno(), "cannot open '%s'", presence);
     if ((device->fd = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC)) < 0)
         return fail(error, last_errno(), "cannot open '%s' as user %d", path, (int)geteuid());
     if (flock(device->fd, LOCK_EX | LOCK_NB) < 0)
@@ -123,14 +169,17 @@ static int claim(struct generic_device *device, bool read_only, struct error *er
 static int find_generic(const char *identity, char path[DEVICE_PATH_BYTES], struct error *error)
 {
     static const char block_prefix[] = "/dev/nvme";
-    char block_path[DEVICE_PATH_BYTES];
+    char block_path[DEVICE_PATH_BYTES], folder[DEVICE_PATH_BYTES + 16], name[BLOCK_NAME_BYTES];
     int rc = identity_find(identity, block_path, error);
 
-    if (rc == 0 && strncmp(block_path, block_prefix, strlen(block_prefix)) != 0)
-        rc = fail(error, -ENODEV, "'%s' is not an NVMe namespace", block_path);
-    if (rc == 0)
-        snprintf(path, DEVICE_PATH_BYTES, "/dev/ng%s", block_path + strlen(block_prefix));
-    return rc;
+    if (rc < 0)
+        return rc;
+    snprintf(folder, sizeof(folder), "/sys/block/%s", basename(block_path));
+    if (strncmp(block_path, block_prefix, strlen(block_prefix)) != 0 ||
+        !find_twin(folder, basename(block_path), "ng", name))
+        return fail(error, -ENODEV, "'%s' is not an NVMe namespace", block_path);
+    snprintf(path, DEVICE_PATH_BYTES, "/dev/%s", name);
+    return 0;
 }
 
 static bool has_identity(const char *path, const char *identity)
@@ -155,7 +204,8 @@ int generic_open(struct generic_device *device, const char *path, const char *id
                         error->text);
         path = found;
     }
-    *device = (struct generic_device){.path = must_strdup(path), .fd = -1, .block.fd = -1};
+    *device = (struct generic_device){
+        .path = must_strdup(path), .fd = -1, .presence_fd = -1, .block.fd = -1};
     int rc = claim(device, read_only, error);
 
     if (rc == 0 && identity && strcmp(identity, device->block.identity) != 0)
@@ -169,6 +219,7 @@ void generic_close(struct generic_device *device)
 {
     backing_close(&device->block);
     close_fd(&device->fd);
+    close_fd(&device->presence_fd);
     free(device->path);
     device->path = NULL;
 }

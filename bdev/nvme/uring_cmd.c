@@ -18,11 +18,15 @@
 
 #define DEPTH 256
 #define REAP_BATCH 128
-/* How long the kernel may take over a reset, during which it fails or cancels our commands. */
+/*
+ * How long the kernel may take over a reset, during which it fails or cancels our commands. A
+ * remote namespace is waited for until the kernel gives it up, as its block device would be.
+ */
 #define OUTAGE_NS_MAX (120 * NS_PER_S)
 /*
  * A command that meets a frozen or full queue goes to a kernel worker, which on Linux 6.1 can fail
- * to pin a good buffer. Nothing has reached the drive then. A bad buffer fails after these tries.
+ * to pin a good buffer. One that finds no path is called invalid, and a path may be back before we
+ * look. Nothing has reached the drive in either case. A bad command fails after these tries.
  */
 #define FAULTS_MAX 50
 
@@ -135,14 +139,20 @@ static void submit(struct bdev *bdev, struct bdev_io *io)
 static COLD void command_failed(struct ring *ring, struct bdev_io *io, int status)
 {
     struct attempt *attempt = bdev_io_scratch(io, struct attempt);
+    const struct generic_device *device = &ring->owner->device;
+    enum generic_reach reach = generic_reach(device);
     bool again;
 
-    if (status == -EINTR || status == -EAGAIN || status == -ENOMEM ||
-        (status_is_transient(status) && NVME_STATUS_IS_PATH(status))) {
+    if (reach == GENERIC_REMOVED) {
+        status = -ENODEV;
+        again = false;
+    } else if (status == -EINTR || status == -EAGAIN || status == -ENOMEM || status == -ENODEV ||
+               (status == -EINVAL && reach == GENERIC_NO_PATH) ||
+               (status_is_transient(status) && NVME_STATUS_IS_PATH(status))) {
         if (!attempt->outage_end_ticks)
             attempt->outage_end_ticks = reactor_self->now + ticks_from_ns(OUTAGE_NS_MAX);
-        again = reactor_self->now < attempt->outage_end_ticks;
-    } else if (status == -EFAULT) {
+        again = device->is_remote || reactor_self->now < attempt->outage_end_ticks;
+    } else if (status == -EFAULT || status == -EINVAL) {
         again = attempt->faults++ < FAULTS_MAX;
     } else {
         again =

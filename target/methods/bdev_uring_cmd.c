@@ -43,8 +43,11 @@ RPC_METHOD(bdev_uring_cmd_delete)
 
 static json_t *describe(const struct bdev *bdev)
 {
-    return json_pack("{ss sb sb}", "filename", bdev_uring_cmd_path(bdev), "readonly",
-                     bdev->read_only, "polled", bdev_uring_cmd_is_polled(bdev));
+    const char *identity = bdev_uring_cmd_identity(bdev);
+
+    return json_pack("{ss ss? sb sb}", "filename", bdev_uring_cmd_path(bdev), "identity",
+                     *identity ? identity : NULL, "readonly", bdev->read_only, "polled",
+                     bdev_uring_cmd_is_polled(bdev));
 }
 
 static void save(const struct bdev *bdev, json_t *calls)

@@ -1,0 +1,20 @@
+/* Whether a block device is a namespace of NVMe over Fabrics, and connected. Off the reactors. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/error.h"
+
+enum fabrics_state {
+    FABRICS_NONE, /* any other device */
+    FABRICS_LIVE,
+    FABRICS_DOWN, /* the kernel is trying to reconnect each of its controllers */
+};
+
+/* For a block device's folder in sysfs. */
+enum fabrics_state fabrics_state_of(const char *folder);
+/*
+ * Refuses one that is down, since its first read would wait with the control lock. It counts as
+ * busy, so that its guests wait for it.
+ */
+int fabrics_check_live(const char *folder, const char *path, struct error *error);
