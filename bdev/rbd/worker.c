@@ -13,6 +13,7 @@
 #define RECONNECT_NS NS_PER_S
 #define TURN_RETRY_MIN_NS (2 * NS_PER_MS)
 #define TURN_RETRY_MAX_NS (500 * NS_PER_MS)
+#define TURN_WARNING_NS (5 * NS_PER_S)
 /* A stop gives the turn up at once. This is for a disk that falls idle without one. */
 #define TURN_IDLE_NS (10 * NS_PER_S)
 #define NEVER UINT64_MAX
@@ -27,6 +28,7 @@ struct worker {
     bool leaving;
     uint64_t last_use_ns;
     uint64_t retry_ns, retry_step_ns; /* of a reconnection, or of taking the turn */
+    uint64_t turn_waited_ns;
     int logged_code;
 };
 
@@ -155,14 +157,15 @@ static void take_turn(struct worker *worker)
 
     worker->last_use_ns = clock_ns();
     if (rc == 0) {
-        worker->retry_step_ns = worker->logged_code = 0;
+        worker->retry_step_ns = worker->turn_waited_ns = worker->logged_code = 0;
     } else if (rc == -EBLOCKLISTED) {
         lose_connection(worker);
     } else {
         worker->retry_step_ns =
             MIN(2 * worker->retry_step_ns ?: TURN_RETRY_MIN_NS, TURN_RETRY_MAX_NS);
         worker->retry_ns = worker->last_use_ns + worker->retry_step_ns;
-        if (worker->retry_step_ns == TURN_RETRY_MAX_NS)
+        worker->turn_waited_ns += worker->retry_step_ns;
+        if (worker->turn_waited_ns > TURN_WARNING_NS)
             log_once(worker, "its I/O waits for its turn", &error);
     }
 }
