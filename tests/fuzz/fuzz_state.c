@@ -23,6 +23,17 @@ static void store_file(struct input *input)
     fuzz_write_file("state", text, header + bytes);
 }
 
+static unsigned count_of(json_t *call, json_t *calls)
+{
+    unsigned count = 0;
+    json_t *other;
+    size_t index;
+
+    json_array_foreach (calls, index, other)
+        count += json_equal(json_object_get(other, "params"), json_object_get(call, "params"));
+    return count;
+}
+
 /* A call that fails is kept as it was. state_restore() would add a thread to retry it. */
 static void replay(const char *subsystem, json_t *call)
 {
@@ -32,8 +43,7 @@ static void replay(const char *subsystem, json_t *call)
     missing_try(subsystem, call);
     missing_save(subsystem, after);
     if (json_array_size(after) > json_array_size(before))
-        CHECK(json_equal(json_object_get(json_array_get(after, json_array_size(before)), "params"),
-                         json_object_get(call, "params")));
+        CHECK(count_of(call, after) == count_of(call, before) + 1);
     json_decref(before);
     json_decref(after);
 }
