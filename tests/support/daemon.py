@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ringway import Client, TransportError
@@ -107,7 +108,23 @@ class Daemon:
 
     def log(self):
         """All that the daemon has printed, across restarts."""
+        # A thread of its own writes the lines, and can be behind the reply to a call.
+        wait_until(lambda: self._thread_states("log") <= {"S", "T", "Z"}, "the log to be written")
         return self._log.read_text(errors="replace")
+
+    def _thread_states(self, name=""):
+        """The states of the threads whose names start with `name`. "?" for one that has gone."""
+        states = set()
+        with suppress(FileNotFoundError, ProcessLookupError):
+            for thread in os.listdir(f"/proc/{self.pid}/task") if self.process else ():
+                try:
+                    stat = Path(f"/proc/{self.pid}/task/{thread}/stat").read_text()
+                except (FileNotFoundError, ProcessLookupError):
+                    states.add("?")
+                    continue
+                if stat.partition("(")[2].startswith(name):
+                    states.add(stat.rpartition(") ")[2][0])
+        return states
 
     def descriptors(self):
         """How many file descriptors the daemon holds."""
@@ -115,15 +132,7 @@ class Daemon:
 
     def wait_idle(self):
         """Wait until every thread of the daemon sleeps."""
-
-        def asleep():
-            threads = Path(f"/proc/{self.pid}/task").glob("*/stat")
-            try:
-                return all(stat.read_text().rpartition(") ")[2][0] == "S" for stat in threads)
-            except (FileNotFoundError, ProcessLookupError):
-                return False
-
-        wait_until(asleep, "the daemon to go idle")
+        wait_until(lambda: self._thread_states() == {"S"}, "the daemon to go idle")
 
     def wait(self):
         """Wait for the process to end, and return its exit status."""
