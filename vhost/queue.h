@@ -48,6 +48,8 @@ struct queue_handler {
     void (*execute)(struct vhost_request *request);
     /* The answer is the first writable buffer, as in SCSI, and not the last. For prefetching. */
     bool answer_comes_first;
+    /* For queue 0, if its requests are about the others': it starts only when those can run. */
+    bool starts_last;
     /*
      * Optional, on the reactor. For a queue of buffers that the device fills when it has something
      * to say: how many it wants now. After a rise from 0, call vhost_controller_poke().

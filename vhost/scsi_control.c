@@ -171,5 +171,5 @@ static void execute(struct vhost_request *base)
         answer_byte(base, VIRTIO_SCSI_S_FAILURE);
 }
 
-const struct queue_handler scsi_control_handler = {.request_bytes = sizeof(struct control_request),
-                                                   .execute = execute};
+const struct queue_handler scsi_control_handler = {
+    .request_bytes = sizeof(struct control_request), .execute = execute, .starts_last = true};

@@ -28,11 +28,25 @@ static void *find_record(const struct vhost_session *session, unsigned index)
     return NULL;
 }
 
+static bool is_enabled(const struct vhost_session *session, const struct session_queue *queue)
+{
+    return queue->enabled || !(session->features & FEATURE_PROTOCOL);
+}
+
+/* QEMU sets up all the queues that the guest uses, and then enables them one by one. */
+static bool awaits_enabling(const struct vhost_session *session)
+{
+    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
+        if (session->queues[i].started && !is_enabled(session, &session->queues[i]))
+            return true;
+    return false;
+}
+
 static void start_queue(struct vhost_session *session, unsigned index)
 {
     struct vhost_controller *controller = session->controller;
     struct session_queue *queue = &session->queues[index];
-    bool enabled = queue->enabled || !(session->features & FEATURE_PROTOCOL);
+    bool enabled = is_enabled(session, queue);
     bool logging = session->features & FEATURE_LOG_ALL;
     struct error error;
 
@@ -41,6 +55,9 @@ static void start_queue(struct vhost_session *session, unsigned index)
         return;
 
     const struct queue_handler *handler = controller->ops->handler(controller, index);
+    if (handler->starts_last && awaits_enabling(session))
+        return;
+
     struct queue_setup setup = {
         .ring = {.memory = &session->memory,
                  .features = session->features,
@@ -348,6 +365,9 @@ static int apply_to_queue(struct vhost_session *session, struct vhost_message *m
         return 1;
     }
     start_queue(session, index);
+    if (message->type == MSG_SET_VRING_ENABLE && value && index > 0 &&
+        session->controller->ops->handler(session->controller, 0)->starts_last)
+        start_queue(session, 0);
     return 0;
 }
 

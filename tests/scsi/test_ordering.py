@@ -258,3 +258,18 @@ def test_commands_stay_atomic_as_their_queue_moves(scsi, rig, packed):
         rig.rpc("vhost_move_queue", ctrlr="vm0", queue=REQUEST_QUEUE, lcore=cpu)
         outcomes = [initiator.wait(racer).outcome for racer in racers]
         assert outcomes == [GOOD] + [MISCOMPARE] * 15
+
+
+def test_task_management_waits_for_queues_that_are_enabled_after_its_own(scsi, packed):
+    """QEMU sets every queue up, and then enables them from the control queue on."""
+    initiator = scsi.serve(scsi.rig.bdev("disk"), packed=packed)
+    for index in range(initiator.queues):
+        initiator.enable_queue(index, False)
+    write = initiator.begin_write(0, A)
+    abort = initiator.begin_manage(Function.ABORT_TASK, write.tag)
+    for index in range(initiator.queues):
+        scsi.settle()
+        assert not initiator.is_done(abort)
+        initiator.enable_queue(index)
+    assert initiator.wait(abort).answer == b"\0"
+    assert initiator.is_done(write)
