@@ -8,9 +8,10 @@ with Guest(Machine(disks=[disk])) as guest:
 from .agent import Job, Result
 from .errors import CommandError, DeadlineError, GuestError
 from .guest import Guest
-from .machine import Disk, Machine, Memory, ScsiController
+from .machine import MIGRATABLE_MEMORY, Disk, Machine, Memory, ScsiController
 
 __all__ = [
+    "MIGRATABLE_MEMORY",
     "CommandError",
     "DeadlineError",
     "Disk",

@@ -89,7 +89,7 @@ class ScsiController(Disk):
 class Memory:
     """Shared guest memory: a memfd, or a file on the hugetlbfs that is mounted at `hugetlbfs`."""
 
-    size_mib: int = 512
+    size_mib: float = 512
     hugetlbfs: Path | None = None
 
     def arguments(self, name: str) -> list[str]:
@@ -97,6 +97,11 @@ class Memory:
         if self.hugetlbfs is None:
             return ["-object", f"memory-backend-memfd,{common}"]
         return ["-object", f"memory-backend-file,{common},mem-path={quote(self.hugetlbfs)}"]
+
+
+# Before 9.0, QEMU misses some writes of an emulated CPU while it migrates memory whose size is a
+# multiple of 256 KiB, and a busy guest then crashes.
+MIGRATABLE_MEMORY = Memory(size_mib=512.125)
 
 
 @dataclass(frozen=True, kw_only=True)

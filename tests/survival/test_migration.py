@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ringway_vm import Disk, Guest, Machine, ScsiController
+from ringway_vm import MIGRATABLE_MEMORY, Disk, Guest, Machine, ScsiController
 from scsi.rig import ScsiRig
 from support.blk import Op
 from support.host import loop_device
@@ -110,7 +110,9 @@ class Move:
             ScsiController(rig.daemon.socket(f"scsi-{ring}"), packed=ring == "packed")
             for ring in RINGS
         ]
-        return Machine(disks=disks, cpus=1, host_root=False, programs=["fio"])
+        return Machine(
+            disks=disks, memory=[MIGRATABLE_MEMORY], cpus=1, host_root=False, programs=["fio"]
+        )
 
     def reads(self):
         return [bdev["num_read_ops"] for bdev in self.rigs[0].rpc("bdev_get_iostat")["bdevs"]]

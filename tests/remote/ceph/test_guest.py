@@ -4,14 +4,11 @@ import dataclasses
 from contextlib import ExitStack
 
 from remote.ceph.steps import RECOVERY, serve, wait_restored
-from ringway_vm import Disk, Guest, Machine, Memory
+from ringway_vm import MIGRATABLE_MEMORY, Disk, Guest, Machine
 from support.memory import MIB
 from support.waiting import wait_until
 
 RINGS = ("split", "packed")
-# Before 9.0, QEMU misses some writes of an emulated CPU while it migrates memory whose size is a
-# multiple of 256 KiB, and a busy guest then crashes.
-MEMORY = Memory(size_mib=512.125)
 FIO = "fio --thread --ioengine=libaio --direct=1 --bs=16k --iodepth=16 --rw=randwrite --size=2m"
 FIO += " --verify=xxhash --verify_fatal=1 --verify_state_save=0 --randrepeat=0"
 FIO += " --clocksource=clock_gettime --disk_util=0"
@@ -19,7 +16,9 @@ FIO += " --clocksource=clock_gettime --disk_util=0"
 
 def machine(rig):
     disks = [Disk(rig.daemon.socket(ring), packed=ring == "packed") for ring in RINGS]
-    return Machine(disks=disks, cpus=1, memory=[MEMORY], host_root=False, programs=["fio"])
+    return Machine(
+        disks=disks, cpus=1, memory=[MIGRATABLE_MEMORY], host_root=False, programs=["fio"]
+    )
 
 
 class Workload:
