@@ -85,8 +85,9 @@ void forget_pending_splits(bool (*is_of)(const char *base, const char *name), co
     json_t *params;
     void *next;
 
-    json_object_foreach_safe(pending, next, base, params) if (is_of(base, name))
-        json_object_del(pending, base);
+    json_object_foreach_safe (pending, next, base, params)
+        if (is_of(base, name))
+            json_object_del(pending, base);
 }
 
 void save_pending_splits(json_t *calls)
