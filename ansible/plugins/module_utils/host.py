@@ -1,0 +1,62 @@
+"""What the modules share: the `ringway` command, and the files that they own."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from ansible.module_utils.basic import AnsibleModule
+
+RPC_SOCKET = Path("/run/ringway/rpc.sock")
+HEADER = "# Managed by Ansible (ringway.fleet).\n"
+
+
+def find_program(name: str) -> str | None:
+    """Looks where `make install` and the .deb put programs, whatever sudo has left of PATH."""
+    return shutil.which(name, path="/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+
+
+def run(module: AnsibleModule, *command: str, data: str | None = None) -> tuple[int, str, str]:
+    """Returns the exit status, the output and the complaint."""
+    if not (program := find_program(command[0])):
+        module.fail_json(msg=f"{command[0]} is not installed on this host")
+    status, out, err = module.run_command(
+        [program, *command[1:]], data=data, expand_user_and_vars=False
+    )
+    return status, out, err.strip().removeprefix("Error: ")
+
+
+def must_run(module: AnsibleModule, *command: str) -> str:
+    status, out, err = run(module, *command)
+    if status:
+        module.fail_json(msg=err or f"`{' '.join(command)}` exited with status {status}")
+    return out
+
+
+def ringway(*arguments: str) -> tuple[str, ...]:
+    return ("ringway", "--socket", str(RPC_SOCKET), *arguments)
+
+
+class ManagedFile:
+    """A file that is to have a header and these lines."""
+
+    def __init__(self, path: str, lines: list[str]) -> None:
+        self.path = Path(path)
+        self.before = self.path.read_text(errors="replace") if self.path.exists() else ""
+        self.after = HEADER + "".join(f"{line}\n" for line in lines)
+        self.changed = self.before != self.after
+
+    def diff(self) -> dict[str, str]:
+        headers = {"before_header": str(self.path), "after_header": str(self.path)}
+        return {"before": self.before, "after": self.after, **headers}
+
+    def write(self, module: AnsibleModule) -> None:
+        if module.check_mode or not self.changed:
+            return
+        self.path.parent.mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=self.path.parent, delete=False) as draft:
+            draft.write(self.after)
+            draft.flush()
+            os.fchmod(draft.fileno(), 0o644)
+            os.fsync(draft.fileno())
+        os.replace(draft.name, self.path)

@@ -1,0 +1,140 @@
+"""Applies a host's declared storage with `ringway apply`."""
+
+import json
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+from ansible_collections.ringway.fleet.plugins.module_utils.host import (
+    HEADER,
+    RPC_SOCKET,
+    ManagedFile,
+    find_program,
+    ringway,
+    run,
+)
+
+DOCUMENTATION = """
+module: apply
+short_description: Give a host its declared bdevs, volumes, limits and disks
+description:
+  - This runs C(ringway apply), and in check mode its dry run. Keys in I(storage) are not logged.
+  - Bdevs of type C(nvmf) are also put in /etc/ringway/boot.yaml, to be connected at each boot.
+  - In check mode on a host with no daemon yet, all of I(storage) is reported as new, unchecked.
+author: Ringway maintainers
+options:
+  storage:
+    description: What a file for C(ringway apply) holds.
+    type: dict
+    required: true
+  prune:
+    description: Remove what is not declared.
+    type: bool
+    default: false
+  destroy_data:
+    description: Allow deleting volumes, stores and the contents of RAM disks.
+    type: bool
+    default: false
+  unplug:
+    description: Allow taking LUNs from connected VMs.
+    type: bool
+    default: false
+  overwrite:
+    description: Stores that may be made over what their bdevs hold.
+    type: list
+    elements: str
+    default: []
+"""
+
+EXAMPLES = """
+- name: Serve a file
+  ringway.fleet.apply:
+    storage:
+      bdevs:
+        - {name: vm1, type: uring, path: /var/lib/ringway/images/vm1.img, size: 20G}
+      disks:
+        - {name: vm1, bdev: vm1}
+"""
+
+BOOT_FILE = "/etc/ringway/boot.yaml"
+SWITCHES = ("prune", "destroy_data", "unplug")
+SPEC = {
+    "storage": {"type": "dict", "required": True},
+    "overwrite": {"type": "list", "elements": "str", "default": []},
+    **{switch: {"type": "bool", "default": False} for switch in SWITCHES},
+}
+
+
+class DiscreetModule(AnsibleModule):
+    """Repeats its arguments neither to the journal nor to the controller.
+
+    no_log would blank out every name and number of the document in the diff too.
+    """
+
+    def log(self, msg: str, log_args: Any = None) -> None:
+        pass
+
+    def exit_json(self, **result: Any) -> Any:
+        super().exit_json(**result, invocation={})
+
+    def fail_json(self, msg: str, **result: Any) -> Any:
+        super().fail_json(msg, **result, invocation={})
+
+
+def outline(storage: dict[str, Any]) -> str:
+    """Names only: which settings are secret is for the planner to know."""
+    return "".join(
+        f"{section}: {entry.get('name', entry.get('bdev'))}\n"
+        for section, entries in storage.items()
+        if isinstance(entries, list) and not section.startswith("x-")
+        for entry in entries
+        if isinstance(entry, dict)
+    )
+
+
+def keep_connections(module: AnsibleModule, storage: dict[str, Any]) -> list[dict[str, str]]:
+    """Has the fabrics connected at boot. Returns the difference, if that is a change."""
+    bdevs = storage.get("bdevs") or []
+    remote = [bdev for bdev in bdevs if bdev["type"].lower() == "nvmf"]
+    file = ManagedFile(
+        BOOT_FILE, json.dumps({"bdevs": remote}, indent=1, ensure_ascii=False).splitlines()
+    )
+    is_ours = file.before.startswith(HEADER)
+    if remote and file.before and not is_ours:
+        module.warn(f"{BOOT_FILE} was written by other means; it must declare the nvmf bdevs")
+    elif remote and file.changed:
+        file.write(module)
+        return [file.diff()]
+    elif is_ours and not remote:
+        if not module.check_mode:
+            file.path.unlink()
+        return [file.diff() | {"after": ""}]
+    return []
+
+
+def main() -> None:
+    module = DiscreetModule(SPEC, supports_check_mode=True)  # type: ignore[no-untyped-call]
+    storage = module.params["storage"]
+    if module.check_mode and not (find_program("ringway") and RPC_SOCKET.exists()):
+        module.warn("the daemon does not run here yet, so the declared storage was not checked")
+        after = outline(storage)
+        module.exit_json(changed=bool(after), diff={"before": "", "after": after})
+
+    flags = [f"--{name.replace('_', '-')}" for name in SWITCHES if module.params[name]]
+    flags += [f"--overwrite={store}" for store in module.params["overwrite"]]
+    flags += ["--dry-run"] * module.check_mode
+    document = json.dumps(storage, indent=1, ensure_ascii=False)
+    status, out, err = run(module, *ringway("apply", "--json", *flags, "-"), data=document)
+    if not out:
+        module.fail_json(err or f"ringway apply exited with status {status}")
+    outcome = json.loads(out)
+    for line in (*outcome.pop("waiting"), *outcome.pop("notes")):
+        module.warn(line)
+    if error := outcome.pop("error"):
+        module.fail_json(error, **outcome)
+    if boot := keep_connections(module, storage):
+        outcome |= {"changed": True, "diff": [outcome["diff"], *boot]}
+    module.exit_json(**outcome)
+
+
+if __name__ == "__main__":
+    main()
