@@ -196,7 +196,10 @@ int image_grow(struct image *image, uint64_t *size, struct error *error)
 
     if (rc < 0 || *size >= wanted)
         return rc;
-    if ((rc = ceph.rbd_resize2(image->handle, wanted, false, ignore_progress, NULL)) < 0)
+    rc = ceph.rbd_resize2(image->handle, wanted, false, ignore_progress, NULL);
+    if (image->options->shared && !image->has_turn)
+        lock_release_librbd(image);
+    if (rc < 0)
         return fail(error, rc, "Ceph refuses to make it %lu bytes long", wanted);
     return measure(image, size, error);
 }

@@ -23,6 +23,7 @@
     X(rados_get_instance_id) X(rados_ioctx_create) X(rados_ioctx_destroy) X(rados_stat)            \
     X(rados_lock_exclusive) X(rados_lock_shared) X(rados_unlock) X(rados_list_lockers)             \
     X(rados_break_lock) X(rados_blocklist_add) X(rados_wait_for_latest_osdmap)                     \
+    X(rados_mon_command) X(rados_buffer_free) X(rbd_lock_release)                                  \
     X(rbd_open) X(rbd_open_read_only) X(rbd_close) X(rbd_get_id) X(rbd_get_size) X(rbd_resize2)    \
     X(rbd_config_image_list) X(rbd_config_image_list_cleanup)                                      \
     X(rbd_watchers_list) X(rbd_watchers_list_cleanup)                                              \

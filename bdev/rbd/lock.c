@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -196,6 +197,40 @@ static int catch_up(struct image *image, struct error *error)
     return rc < 0 ? fail(error, rc, "cannot get the cluster's newest map") : 0;
 }
 
+/* Ceph keeps an address's first expiry. To remove the entry and add it anew would let writes in. */
+static void check_expiry(struct image *image, const struct holder *holder)
+{
+    const char *command = "{\"prefix\": \"osd blocklist ls\"}";
+    char *list = NULL, *status = NULL, start[128], until[32] = "";
+    size_t bytes = 0, status_bytes = 0;
+    struct tm expiry = {0};
+    int rc = ceph.rados_mon_command(image->cluster->rados, &command, 1, "", 0, &list, &bytes,
+                                    &status, &status_bytes);
+
+    /* A line is "ADDRESS TIME", with no "v1:" before it. At this scale, time zones do not matter.
+     */
+    const char *type_end = holder->address[0] == 'v' ? strchr(holder->address, ':') : NULL;
+    snprintf(start, sizeof(start), "%s ", type_end ? type_end + 1 : holder->address);
+    const char *line = rc == 0 && list ? memmem(list, bytes, start, strlen(start)) : NULL;
+    if (line) {
+        const char *rest = line + strlen(start);
+
+        memcpy(until, rest, MIN((size_t)(list + bytes - rest), strlen("2000-01-01T00:00")));
+    }
+    ceph.rados_buffer_free(list);
+    ceph.rados_buffer_free(status);
+
+    if (!strptime(until, "%Y-%m-%dT%H:%M", &expiry))
+        log_warning("image '%s/%s': cannot tell how long %.80s is fenced; see 'ceph osd blocklist "
+                    "ls'",
+                    image->options->pool, image->options->image, holder->address);
+    else if (timegm(&expiry) < time(NULL) + FENCE_SECONDS / 2)
+        log_warning("image '%s/%s': %.80s was blocklisted before, so its fence ends early, at %s; "
+                    "see to it that the daemon on host '%.64s' is dead by then",
+                    image->options->pool, image->options->image, holder->address, until,
+                    host_of(holder));
+}
+
 static int fence(struct image *image, const struct holder *holder, struct error *error)
 {
     const char *nonce = strrchr(holder->address, '/');
@@ -212,10 +247,11 @@ static int fence(struct image *image, const struct holder *holder, struct error 
                     holder->address);
     log_info("image '%s/%s': its last user, %.80s on host '%.64s', is fenced", image->options->pool,
              image->options->image, holder->address, host_of(holder));
+    check_expiry(image, holder);
     return catch_up(image, error);
 }
 
-/* Or librbd would, and would blocklist the holder again, which shortens the fence to an hour. */
+/* Or the first write would wait for librbd to find the holder dead, and to blocklist it again. */
 static void break_librbd_lock(struct image *image, const struct holder *fenced)
 {
     struct holders *holders = must_alloc(sizeof(*holders));
@@ -303,6 +339,9 @@ int lock_turn(struct image *image, struct error *error)
 {
     int rc = take(image, TURN_LOCK, false, error);
 
+    /* As in lock_open(). After a failure, the next try finds that the lock is ours. */
+    if (rc == 0)
+        rc = catch_up(image, error);
     image->has_turn = rc == 0;
     return rc;
 }
@@ -326,8 +365,19 @@ int lock_check_kept(struct image *image, struct error *error)
     return rc == 0 && image->has_turn ? check_kept(image, TURN_LOCK, error) : rc;
 }
 
+/*
+ * If we kept librbd's lock and fell silent, the next writer's librbd would blocklist us, for an
+ * hour. No fence could then make that longer, for any image of our connection.
+ */
+void lock_release_librbd(struct image *image)
+{
+    /* This fails if we do not hold it. */
+    ceph.rbd_lock_release(image->handle);
+}
+
 void lock_release_turn(struct image *image)
 {
+    lock_release_librbd(image);
     /* This fails only if we are blocklisted, and then we no longer count as alive. */
     ceph.rados_unlock(image->pool, image->header, TURN_LOCK, image->cookie);
     image->has_turn = false;

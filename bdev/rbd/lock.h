@@ -25,5 +25,7 @@ int lock_turn(struct image *image, struct error *error);
 /* On a new connection: -ESTALE if another daemon has broken a lock that the old one held. */
 int lock_check_kept(struct image *image, struct error *error);
 
+/* A sharer is to hold librbd's own lock only while it has the turn. */
+void lock_release_librbd(struct image *image);
 void lock_release_turn(struct image *image);
 void lock_release_all(struct image *image);

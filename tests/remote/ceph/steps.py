@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from contextlib import contextmanager
 
 from support.waiting import wait_until
@@ -32,6 +33,29 @@ def stopped(process):
         yield
     finally:
         process.send_signal(signal.SIGCONT)
+
+
+HOLDER = """
+import rados, rbd, sys
+cluster = rados.Rados(conffile=sys.argv[1])
+cluster.connect()
+with rbd.Image(cluster.open_ioctx(sys.argv[2]), sys.argv[3]) as image:
+    image.write(b"h", 1 << 20)
+    image.flush()
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@contextmanager
+def writes_held(cluster, image):
+    """While another client sits on librbd's lock, the image's writes hang and its reads do not."""
+    names = cluster.config_file, image["pool_name"], image["rbd_name"]
+    command = ["/usr/bin/python3", "-c", HOLDER, *names]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        with stopped(holder):
+            yield
 
 
 def reset(disk):

@@ -1,13 +1,13 @@
 """Who may write to an image. These images lack librbd's own lock, unless they say otherwise."""
 
-import subprocess
+import json
 from datetime import date
 from signal import SIGSTOP
 
 import pytest
 
 from remote.ceph.cluster import WATCH_TIMEOUT
-from remote.ceph.steps import RECOVERY, reset, serve, state_of, stopped, wait_restored
+from remote.ceph.steps import RECOVERY, reset, serve, state_of, stopped, wait_restored, writes_held
 from support.blk import IOERR, OK, Op
 from support.rig import refused
 from support.waiting import wait_until
@@ -56,6 +56,7 @@ def test_requests_survive_a_kill(host, cluster, new_image, plain):
     disk.finish([write])
     assert disk.read(0, 4096) == OLD
     assert (cluster.blocklist()[address] - date.today()).days >= 29
+    assert not any(words in host.daemon.log() for words in ("ends early", "cannot tell"))
 
 
 def test_an_image_is_shared_only_by_daemons_that_all_say_so(start_rig, cluster, new_image):
@@ -128,32 +129,47 @@ def test_a_connection_that_is_blocklisted_by_mistake_is_replaced(host, cluster, 
     assert cluster.watchers(image["rbd_name"]) not in ([], [address])
 
 
-HOLDER = """
-import rados, rbd, sys
-cluster = rados.Rados(conffile=sys.argv[1])
-cluster.connect()
-with rbd.Image(cluster.open_ioctx(sys.argv[2]), sys.argv[3]) as image:
-    image.write(b"h", 1 << 20)
-    image.flush()
-    print(flush=True)
-    sys.stdin.read()
-"""
-
-
 def test_nothing_overtakes_a_write_that_was_cut_off(host, cluster, new_image):
-    """While another client sits on librbd's lock, the image's writes hang and its reads do not."""
     image = new_image()
     serve(host, image)
     disk = host.connect()
-    names = cluster.config_file, image["pool_name"], image["rbd_name"]
-    command = ["/usr/bin/python3", "-c", HOLDER, *names]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline()
-        with stopped(holder):
-            disk.submit(Op.WRITE, 0, OLD)
-            assert disk.read(0, 4096) == bytes(4096)
-            reset(disk)
-            read = disk.submit(Op.READ, 0, read=4096)
-            cluster.watchers(image["rbd_name"])  # which takes longer than a read would
-            assert not disk.is_done(read)
-        assert disk.wait(read).data == OLD
+    with writes_held(cluster, image):
+        disk.submit(Op.WRITE, 0, OLD)
+        assert disk.read(0, 4096) == bytes(4096)
+        reset(disk)
+        read = disk.submit(Op.READ, 0, read=4096)
+        cluster.watchers(image["rbd_name"])  # which takes longer than a read would
+        assert not disk.is_done(read)
+    assert disk.wait(read).data == OLD
+
+
+def test_a_sharer_without_the_turn_does_not_hold_librbds_lock(host, cluster, new_image):
+    """Or another host's librbd could blocklist it for an hour, which no fence can make longer."""
+    image = new_image()
+
+    def locks():
+        name = f"{image['pool_name']}/{image['rbd_name']}"
+        return json.loads(cluster.run("rbd", "lock", "ls", "--format=json", name))
+
+    serve(host, image, shared=True)
+    host.rpc("bdev_rbd_resize", name="vm0-disk", new_size=32)
+    assert not locks()
+    disk = host.connect()
+    for data in (OLD, NEW):
+        disk.write(0, data)
+        assert locks()
+        reset(disk)
+        wait_until(lambda: not locks(), "librbd's lock to be released")
+    assert disk.read(0, 4096) == NEW
+
+
+def test_a_fence_that_ends_early_is_warned_of(host, cluster, new_image):
+    image = new_image(plain=True)
+    serve(host, image)
+    (address,) = cluster.watchers(image["rbd_name"])
+    host.daemon.kill()
+    cluster.run("ceph", "osd", "blocklist", "add", address)
+    host.daemon.start()
+    wait_restored(host)
+    assert (cluster.blocklist()[address] - date.today()).days <= 1
+    wait_until(lambda: "its fence ends early" in host.daemon.log(), "the warning")
