@@ -9,7 +9,7 @@
 
 /* Discard and write-zeroes need no buffer, but librbd makes a request for each object. */
 #define RANGE_BYTES (64 * MIB)
-/* What writes may copy before the reactor's other queues get a turn. */
+/* What writes may copy, and reads too, before the reactor's other queues get a turn. */
 #define TURN_COPY_BYTES MIB
 #define STUCK_NS NS_PER_S
 
@@ -24,7 +24,7 @@ struct progress {
 
 static __thread struct {
     LIST_HEAD(, channel) channels;
-    uint64_t turn, copied;
+    uint64_t turn, gathered, scattered;
 } self;
 
 static struct progress *progress_of(struct bdev_io *io)
@@ -54,9 +54,17 @@ static void fill(struct slot *slot, struct bdev_io *io)
     slot->io.offset = offset;
     slot->io.length = length;
     if (io->op == BDEV_WRITE)
-        self.copied += iov_gather(slot->io.buffer, io->iov, io->iov_count, slot->skip, length);
+        self.gathered += iov_gather(slot->io.buffer, io->iov, io->iov_count, slot->skip, length);
     progress->issued += length;
     progress->holds++;
+}
+
+static void note_turn(void)
+{
+    if (self.turn != reactor_self->now) {
+        self.turn = reactor_self->now;
+        self.gathered = self.scattered = 0;
+    }
 }
 
 static void issue_waiting(struct channel *channel)
@@ -64,12 +72,9 @@ static void issue_waiting(struct channel *channel)
     struct rbd_disk *disk = channel->disk;
     struct bdev_io *io;
 
-    if (self.turn != reactor_self->now) {
-        self.turn = reactor_self->now;
-        self.copied = 0;
-    }
+    note_turn();
     while ((io = channel->waiting.first) && channel->free_count) {
-        if (io->op == BDEV_WRITE && self.copied >= TURN_COPY_BYTES) {
+        if (io->op == BDEV_WRITE && self.gathered >= TURN_COPY_BYTES) {
             timer_set(&channel->timer, reactor_self->now + 1);
             return;
         }
@@ -108,8 +113,15 @@ static void take_back(struct message *message)
     struct bdev_io *io = slot->parent;
 
     if (io) {
-        if (io->op == BDEV_READ && slot->status == 0)
-            iov_scatter(io->iov, io->iov_count, slot->skip, slot->io.buffer, slot->io.length);
+        if (io->op == BDEV_READ && slot->status == 0) {
+            note_turn();
+            if (self.scattered >= TURN_COPY_BYTES) {
+                reactor_send(reactor_self, message); /* for the next turn */
+                return;
+            }
+            self.scattered +=
+                iov_scatter(io->iov, io->iov_count, slot->skip, slot->io.buffer, slot->io.length);
+        }
         if (load_relaxed(&channel->disk->stalled))
             store_relaxed(&channel->disk->stalled, false);
         drop_hold(io, slot->status);

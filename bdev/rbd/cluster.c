@@ -15,6 +15,10 @@ static const char *const forced[][2] = {
     {"rbd_blocklist_on_break_lock", "true"},
     /* With any other value, release 16 fails to break a dead client's lock, and then all writes. */
     {"rbd_blocklist_expire_seconds", "0"},
+    /* A stuck pool would use up the connection's budget, and stall the rest. Slots are our bound.
+     */
+    {"objecter_inflight_ops", "1000000000"},
+    {"objecter_inflight_op_bytes", "1000000000000000"},
     {"client_mount_timeout", "10"},
     /* Ceph quotes a key that it cannot decode. */
     {"log_to_stderr", "false"},
