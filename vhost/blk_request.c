@@ -31,7 +31,7 @@ static void io_done(struct bdev_io *io)
 
     if (likely(io->status == 0))
         answer(request, VIRTIO_BLK_S_OK, io->op == BDEV_READ ? io->length : 0);
-    else
+    else if (io->status != -ECANCELED || !vhost_request_withhold(&request->base))
         refuse(request, VIRTIO_BLK_S_IOERR,
                io->status == -ERANGE ? "it is outside the disk, or is not in whole blocks"
                                      : strerror(-io->status));

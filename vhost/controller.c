@@ -73,12 +73,14 @@ void vhost_stop(void)
     struct vhost_controller *controller;
 
     /* Front ends see their sockets close only when their I/O has ended. */
-    while ((controller = TAILQ_FIRST(&vhost_controllers))) {
+    TAILQ_FOREACH (controller, &vhost_controllers, link) {
         vhost_controller_pause(controller);
         store_relaxed(&controller->closing, true);
         pthread_mutex_unlock(&controller->lock);
-        destroy(controller);
     }
+    /* Only now, since a LUN's removal can wait for the commands of others who share its disk. */
+    while ((controller = TAILQ_FIRST(&vhost_controllers)))
+        destroy(controller);
     pollers_stop();
 }
 
@@ -187,6 +189,9 @@ int vhost_controller_delete(struct vhost_controller *controller, struct error *e
     /* The first look needs no lock, which a session holds for as long as it drains. */
     bool busy = load_relaxed(&controller->session_count);
 
+    if (!busy && controller->ops->check_delete &&
+        controller->ops->check_delete(controller, error) < 0)
+        return error->code;
     if (!busy) {
         pthread_mutex_lock(&controller->lock);
         busy = controller->session_count;

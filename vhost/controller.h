@@ -22,6 +22,8 @@ struct vhost_device_ops {
     void (*read_config)(struct vhost_controller *controller, uint8_t config[VHOST_CONFIG_BYTES]);
     /* Frees the controller, which has no socket and no sessions. */
     void (*destroy)(struct vhost_controller *controller);
+    /* Optional. Refuses a deletion that would have to wait for storage that does not answer. */
+    int (*check_delete)(struct vhost_controller *controller, struct error *error);
 };
 
 struct vhost_controller_options {

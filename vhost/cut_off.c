@@ -1,6 +1,8 @@
 #include "vhost/cut_off.h"
 
 #include "base/log.h"
+#include "vhost/poller.h"
+#include "vhost/session.h"
 
 struct question {
     struct vhost_queue *queue;
@@ -14,24 +16,23 @@ static void ask(void *argument)
     question->stuck = bdev_remote_is_stuck(requests_of(question->queue));
 }
 
-bool cut_off_is_due(struct vhost_queue *queue)
+static bool is_stuck(const struct vhost_session *session)
 {
-    struct question question = {queue};
+    struct question question = {0};
 
-    reactor_call(queue->reactor, ask, &question);
+    for (unsigned i = 0; i < VHOST_QUEUES_MAX && !question.stuck; i++)
+        if ((question.queue = session->queues[i].running))
+            reactor_call(question.queue->reactor, ask, &question);
     return question.stuck;
 }
 
-static void withhold(void *argument)
+static void begin(void *argument)
 {
     struct vhost_queue *queue = argument;
 
-    queue->withholds = true;
-}
-
-void cut_off_begin(struct vhost_queue *queue)
-{
-    reactor_call(queue->reactor, withhold, queue);
+    if (!queue->stopping)
+        poller_stop_queue(queue);
+    queue->cut_off = true;
 }
 
 static void cut(void *queue)
@@ -39,9 +40,37 @@ static void cut(void *queue)
     bdev_remote_cut_off(requests_of(queue));
 }
 
-void cut_off_requests(struct vhost_queue *queue)
+static void cut_all(struct vhost_session *session)
 {
-    reactor_call(queue->reactor, cut, queue);
+    struct vhost_queue *queues[VHOST_QUEUES_MAX];
+    unsigned count = 0;
+
+    /* All are told before any is cut, so that an abort knows why its wait has ended. */
+    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++) {
+        struct vhost_queue *queue = session->queues[i].running;
+
+        if (queue) {
+            reactor_call(queue->reactor, begin, queue);
+            queues[count++] = queue;
+        }
+    }
+    /* Again and again: a request may have been held back on its way. */
+    for (unsigned stopped = 0; stopped < count;) {
+        for (unsigned i = stopped; i < count; i++)
+            reactor_call(queues[i]->reactor, cut, queues[i]);
+        while (stopped < count && vhost_queue_await_stop(queues[stopped], BDEV_REMOTE_CHECK_NS))
+            stopped++;
+    }
+}
+
+bool cut_off_if_stuck(struct vhost_session *session, struct vhost_queue *stopping)
+{
+    while (bdev_remote_exists() && !vhost_queue_await_stop(stopping, BDEV_REMOTE_CHECK_NS))
+        if (is_stuck(session)) {
+            cut_all(session);
+            return true;
+        }
+    return false;
 }
 
 void cut_off_finish(struct vhost_queue *queue)
@@ -50,7 +79,7 @@ void cut_off_finish(struct vhost_queue *queue)
     struct error error;
     struct ring ring;
 
-    if (!queue->withholds || queue->broken)
+    if (!queue->cut_off || queue->broken)
         return;
     /* The record lists what was taken and not answered, just as after a crash. */
     setup.record = setup.record ?: queue->ring.own_record;

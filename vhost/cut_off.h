@@ -3,20 +3,21 @@
  * into the ring unanswered, as though they had never been taken. So the guest sees no error: after
  * a reset they are gone with the ring, and whoever starts the same ring next takes them again.
  *
- * Off the reactors, for queues that have been told to stop.
+ * Requests that have run to their end meanwhile are answered, since not all of them can run twice.
  */
 #pragma once
 
 #include "bdev/remote.h"
 #include "vhost/queue.h"
 
-/* This one is also for a queue that runs. */
-bool cut_off_is_due(struct vhost_queue *queue);
-/* The queue answers no more requests. */
-void cut_off_begin(struct vhost_queue *queue);
-/* After that, and until the queue has stopped: a request may have been held back on its way. */
-void cut_off_requests(struct vhost_queue *queue);
-/* Once it has stopped. Puts the unanswered requests back, and moves the ring's position back. */
+struct vhost_session;
+
+/*
+ * Off the reactors, for a queue that has been told to stop. Returns true if it had to cut requests
+ * off. Then every queue of the session has stopped, since a SCSI command can wait for another's.
+ */
+bool cut_off_if_stuck(struct vhost_session *session, struct vhost_queue *stopping);
+/* Once a queue has stopped. Puts unanswered requests back, and moves the ring's position back. */
 void cut_off_finish(struct vhost_queue *queue);
 
 static inline struct bdev_span requests_of(const struct vhost_queue *queue)

@@ -68,6 +68,13 @@ COLD void vhost_request_abandon(struct vhost_request *request, const char *reaso
     release(request->queue, request);
 }
 
+COLD bool vhost_request_withhold(struct vhost_request *request)
+{
+    if (request->queue->cut_off)
+        release(request->queue, request);
+    return request->queue->cut_off;
+}
+
 static COLD void park(struct vhost_request *request)
 {
     struct vhost_queue *queue = request->queue;

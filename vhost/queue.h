@@ -95,7 +95,7 @@ struct vhost_queue {
     bool needs_attention; /* it is not simply running */
     bool draining;        /* takes no more requests */
     bool stopping;        /* and wants its throttled ones back: the `hurry` of its I/O */
-    bool withholds;       /* publishes nothing: its memory is lost, or see vhost/cut_off.h */
+    bool withholds;       /* publishes nothing: its memory is lost */
     bool broken, answer_comes_first;
     bool was_used, wants_kicks, kicks_watched;
     uint16_t free_count, batch_limit;
@@ -135,6 +135,7 @@ struct vhost_queue {
 
     struct timer hold_timer; /* set while setup.hold lasts */
     struct queue_hold hold_after_stop;
+    bool cut_off; /* see vhost/cut_off.h */
     struct event stopped;
     uint64_t stop_waited_ns; /* since the last warning */
 
@@ -175,6 +176,8 @@ struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue);
 void vhost_request_end(struct vhost_request *request, uint32_t written_bytes);
 /* For a request that cannot even be answered. Its queue takes no more until it is set up again. */
 void vhost_request_abandon(struct vhost_request *request, const char *reason);
+/* For one that its bdev has cancelled. Returns true if it will be put back, and needs no answer. */
+bool vhost_request_withhold(struct vhost_request *request);
 void vhost_queue_break(struct vhost_queue *queue, const char *reason);
 /* After a store to the ring, during a migration. */
 void vhost_queue_log_ring(const struct vhost_queue *queue);

@@ -42,8 +42,11 @@ static void answer_byte(struct vhost_request *base, uint8_t response)
 
 static void function_done(struct scsi_command *command)
 {
-    answer_byte(&container_of(command, struct control_request, command)->base,
-                vhost_scsi_response(command->result.response));
+    struct vhost_request *base = &container_of(command, struct control_request, command)->base;
+
+    /* Not "complete": the commands that it has waited for may be put back, and run later. */
+    answer_byte(base, base->queue->cut_off ? VIRTIO_SCSI_S_FAILURE
+                                           : vhost_scsi_response(command->result.response));
 }
 
 static void begin_round(struct control_request *request);

@@ -20,8 +20,21 @@ static void destroy(struct vhost_controller *controller)
     free(scsi_of(controller));
 }
 
+static int check_delete(struct vhost_controller *controller, struct error *error)
+{
+    for (unsigned i = 0; i < SCSI_TARGETS; i++) {
+        const struct scsi_target *target = scsi_of(controller)->port.targets[i];
+
+        for (const struct scsi_lun *lun = scsi_next_lun(target, 0); lun;
+             lun = scsi_next_lun(target, lun->number + 1))
+            if (scsi_check_unstuck(lun, error) < 0)
+                return error->code;
+    }
+    return 0;
+}
+
 const struct vhost_device_ops vhost_scsi_ops = {
-    .kind = "scsi", .handler = handler, .destroy = destroy};
+    .kind = "scsi", .handler = handler, .destroy = destroy, .check_delete = check_delete};
 
 static void on_changed(struct scsi_port *port, enum scsi_change change, unsigned target,
                        unsigned number)

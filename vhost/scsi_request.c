@@ -70,7 +70,8 @@ static void command_done(struct scsi_command *command)
 
     if (unlikely(result.response || result.status || !request->answer ||
                  result.transferred != (command->in_bytes | command->out_bytes))) {
-        answer_fully(request, vhost_scsi_response(result.response));
+        if (!result.cancelled || !vhost_request_withhold(&request->base))
+            answer_fully(request, vhost_scsi_response(result.response));
         return;
     }
     /* Success is all zeros. The room for sense data is more cache lines, and is left alone. */

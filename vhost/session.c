@@ -94,8 +94,9 @@ static void start_queue(struct vhost_session *session, unsigned index)
 
 static void finish_stop(struct vhost_session *session, struct session_queue *queue)
 {
-    struct queue_remains remains = vhost_queue_finish_stop(queue->running);
+    bdev_remote_leave(requests_of(queue->running));
 
+    struct queue_remains remains = vhost_queue_finish_stop(queue->running);
     vhost_controller_hold(session->controller, remains.hold);
     queue->position = remains.position;
     queue->broken = remains.broken;
@@ -104,67 +105,22 @@ static void finish_stop(struct vhost_session *session, struct session_queue *que
     counter_add(&session->running_count, -1);
 }
 
-static bool is_stuck(const struct vhost_session *session)
+/* Returns true if a cut-off has stopped the queues outside the range too. */
+static bool stop_range(struct vhost_session *session, unsigned first, unsigned count)
 {
-    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
-        if (session->queues[i].running && cut_off_is_due(session->queues[i].running))
-            return true;
-    return false;
-}
+    struct session_queue *queues = session->queues;
+    bool cut = false;
 
-/*
- * Ends the stop of a range by cutting off every queue, since a SCSI command can wait for another
- * queue's. Those outside the range start again.
- */
-static void cut_off(struct vhost_session *session, unsigned first, unsigned count)
-{
-    struct vhost_queue *queues[VHOST_QUEUES_MAX];
-    bool restarts[VHOST_QUEUES_MAX] = {0};
-    unsigned running = 0;
-
-    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++) {
-        if (!session->queues[i].running)
-            continue;
-        queues[running] = session->queues[i].running;
-        if ((restarts[i] = i < first || i >= first + count))
-            vhost_queue_begin_stop(queues[running]);
-        cut_off_begin(queues[running++]);
-    }
-    for (unsigned stopped = 0; stopped < running;) {
-        for (unsigned i = stopped; i < running; i++)
-            cut_off_requests(queues[i]);
-        while (stopped < running && vhost_queue_await_stop(queues[stopped], BDEV_REMOTE_CHECK_NS))
-            stopped++;
-    }
-    for (unsigned i = 0; i < VHOST_QUEUES_MAX; i++)
-        if (session->queues[i].running) {
-            bdev_remote_leave(requests_of(session->queues[i].running));
-            finish_stop(session, &session->queues[i]);
-        }
-    for (unsigned i = VHOST_QUEUES_MAX; i-- > 0;)
-        if (restarts[i])
-            start_queue(session, i);
-}
-
-static void stop_range(struct vhost_session *session, unsigned first, unsigned count)
-{
-    struct session_queue *queues = &session->queues[first];
-
-    for (unsigned i = 0; i < count; i++)
+    for (unsigned i = first; i < first + count; i++)
         if (queues[i].running)
             vhost_queue_begin_stop(queues[i].running);
-    for (unsigned i = 0; i < count; i++) {
-        if (!queues[i].running)
-            continue;
-        while (bdev_remote_exists() &&
-               !vhost_queue_await_stop(queues[i].running, BDEV_REMOTE_CHECK_NS))
-            if (is_stuck(session)) {
-                cut_off(session, first, count);
-                return;
-            }
-        bdev_remote_leave(requests_of(queues[i].running));
-        finish_stop(session, &queues[i]);
-    }
+    for (unsigned i = first; i < first + count && !cut; i++)
+        if (queues[i].running && !(cut = cut_off_if_stuck(session, queues[i].running)))
+            finish_stop(session, &queues[i]);
+    for (unsigned i = 0; i < VHOST_QUEUES_MAX && cut; i++)
+        if (queues[i].running)
+            finish_stop(session, &queues[i]);
+    return cut;
 }
 
 bool session_move_queue(struct vhost_session *session, unsigned index, struct reactor *reactor,
@@ -272,12 +228,15 @@ void session_set_log(struct vhost_session *session, struct dirty_log log)
 void session_set_kick(struct vhost_session *session, unsigned index, int fd)
 {
     struct session_queue *queue = &session->queues[index];
+    bool cut = stop_range(session, index, 1);
 
-    stop_range(session, index, 1);
     close_fd(&queue->kick_fd);
     queue->kick_fd = fd;
     queue->started = true;
-    start_queue(session, index);
+    if (cut)
+        session_start_queues(session);
+    else
+        start_queue(session, index);
 }
 
 void session_set_call(struct vhost_session *session, unsigned index, int fd)
@@ -335,7 +294,8 @@ static int apply_to_queue(struct vhost_session *session, struct vhost_message *m
 
     if (message->type == MSG_SET_VRING_ENABLE && queue->enabled == !!value)
         return 0;
-    stop_range(session, index, 1);
+
+    bool cut = stop_range(session, index, 1);
     switch (message->type) {
     case MSG_SET_VRING_ENABLE:
         queue->enabled = value;
@@ -362,13 +322,16 @@ static int apply_to_queue(struct vhost_session *session, struct vhost_message *m
         queue->started = queue->broken = false;
         message->state.value = base_of(session, queue);
         message->size = sizeof(message->state);
-        return 1;
+        break;
     }
-    start_queue(session, index);
+    if (cut)
+        session_start_queues(session);
+    else
+        start_queue(session, index);
     if (message->type == MSG_SET_VRING_ENABLE && value && index > 0 &&
         session->controller->ops->handler(session->controller, 0)->starts_last)
         start_queue(session, 0);
-    return 0;
+    return message->type == MSG_GET_VRING_BASE;
 }
 
 int session_apply(struct vhost_session *session, struct vhost_message *message, struct error *error)

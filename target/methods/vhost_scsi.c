@@ -86,6 +86,10 @@ RPC_METHOD(vhost_scsi_controller_remove_target)
     if (only != UINT64_MAX && !scsi_find_lun(target, MIN(only, SCSI_LUNS)))
         return rpc_true_unless(fail(error, -ENODEV, "target %u of controller '%s' has no LUN %lu",
                                     number, scsi->port.name, only));
+    for (unsigned i = 0; i < SCSI_LUNS; i++)
+        if (target->luns[i] && (only == UINT64_MAX || only == i) &&
+            scsi_check_unstuck(target->luns[i], error) < 0)
+            return NULL;
     for (unsigned i = SCSI_LUNS; i-- > 0;)
         if (target->luns[i] && (only == UINT64_MAX || only == i))
             scsi_port_detach(target->luns[i]);

@@ -1,12 +1,17 @@
 /* The life cycle of LUNs, and of the disks behind them. With the control lock. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "base/clock.h"
 #include "base/dma.h"
 #include "base/log.h"
 #include "bdev/remote.h"
 #include "vhost/scsi/barrier.h"
 #include "vhost/scsi/store.h"
+
+/* Longer than a command takes to count as stuck. */
+#define SURVEY_NS (2 * NS_PER_S)
 
 static LIST_HEAD(, scsi_disk) disks;
 static unsigned disk_count;
@@ -109,22 +114,68 @@ static void leave_disk(struct scsi_barrier *barrier)
     barrier_lift(barrier);
 }
 
-/* The LUN is going, so commands that remote storage does not answer may as well fail now. */
-static void cut_off_stuck(void *argument)
+struct survey {
+    const struct scsi_lun *lun;
+    bool whole_disk;
+    bool others_stuck, may_wait; /* for other LUNs' commands */
+};
+
+static struct bdev_span span_of(const struct scsi_command *command)
 {
-    const struct scsi_lun *lun = argument;
-    struct scsi_command *command;
-
-    LIST_FOREACH (command, &lane_of(lun)->active, active) {
-        struct bdev_span request = {&command->io, sizeof(command->io)};
-
-        if (command->lun == lun && bdev_remote_is_stuck(request))
-            bdev_remote_cut_off(request);
-    }
+    return (struct bdev_span){&command->io, sizeof(command->io)};
 }
 
-/* Runs `held` when the LUN has no commands. Other LUNs' commands are not waited for. */
-static void when_idle(struct scsi_lun *lun, void (*held)(struct scsi_barrier *))
+static void survey_lane(void *argument)
+{
+    struct survey *survey = argument;
+    const struct scsi_disk *disk = survey->lun->disk;
+    const struct scsi_lane *lane = &disk->lanes[reactor_self->index];
+    const struct scsi_command *command;
+
+    survey->may_wait |= reactor_self == disk->home && !STAILQ_EMPTY(&disk->barriers);
+    survey->may_wait |= lane->borrower && lane->borrower->lun != survey->lun;
+    LIST_FOREACH (command, &lane->active, active)
+        if (command->lun != survey->lun && !survey->others_stuck)
+            survey->others_stuck = bdev_remote_is_stuck(span_of(command));
+}
+
+/* What we would wait behind is watched for a while, since an outage may have only just begun. */
+int scsi_check_unstuck(const struct scsi_lun *lun, struct error *error)
+{
+    for (uint64_t end = clock_ns() + SURVEY_NS; lun->bdev->remote && clock_ns() < end;) {
+        struct survey survey = {lun};
+
+        for (unsigned i = 0; i < reactor_count; i++)
+            reactor_call(reactors[i], survey_lane, &survey);
+        if (survey.others_stuck)
+            return fail(error, -EBUSY,
+                        "the storage of bdev '%s' does not answer another controller's commands; "
+                        "try again when it does, or delete the bdev",
+                        lun->bdev->name);
+        if (!survey.may_wait)
+            break;
+        usleep(BDEV_REMOTE_CHECK_NS / 1000);
+    }
+    return 0;
+}
+
+/* Their LUN is going, so commands that remote storage does not answer may as well fail now. */
+static void cut_off_stuck(void *argument)
+{
+    const struct survey *survey = argument;
+    struct scsi_command *command;
+
+    LIST_FOREACH (command, &lane_of(survey->lun)->active, active)
+        if ((survey->whole_disk || command->lun == survey->lun) &&
+            bdev_remote_is_stuck(span_of(command)))
+            bdev_remote_cut_off(span_of(command));
+}
+
+/*
+ * Runs `held` when the LUN has no commands. Other LUNs' commands are waited for only if an earlier
+ * barrier waits for them, or they have a lane's buffer.
+ */
+static void when_idle(struct scsi_lun *lun, void (*held)(struct scsi_barrier *), bool disk_is_going)
 {
     static const bool always = true;
     struct awaited_barrier awaited = {
@@ -133,7 +184,7 @@ static void when_idle(struct scsi_lun *lun, void (*held)(struct scsi_barrier *))
     reactor_call(lun->disk->home, raise_awaited, &awaited.barrier);
     while (lun->bdev->remote && !event_wait_for(&awaited.lifted, BDEV_REMOTE_CHECK_NS))
         for (unsigned i = 0; i < reactor_count; i++)
-            reactor_call(reactors[i], cut_off_stuck, lun);
+            reactor_call(reactors[i], cut_off_stuck, &(struct survey){lun, disk_is_going});
     reactor_await(&awaited.lifted);
 }
 
@@ -148,9 +199,11 @@ static void announce(struct scsi_port *port, enum scsi_change change, unsigned t
         port->changed(port, change, target, number);
 }
 
+static void detach(struct scsi_lun *lun, bool disk_is_going);
+
 static void on_removed(struct bdev_user *user)
 {
-    scsi_port_detach(container_of(user, struct scsi_lun, user));
+    detach(container_of(user, struct scsi_lun, user), true);
 }
 
 static void on_resized(struct bdev_user *user)
@@ -227,7 +280,7 @@ int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned number, s
                  .resized = on_resized},
     };
     if (bdev_open(bdev, &lun->user, error) < 0 || !(lun->disk = disk_for(bdev, error)) ||
-        check_migration(lun, error) < 0) {
+        check_migration(lun, error) < 0 || scsi_check_unstuck(lun, error) < 0) {
         if (lun->disk)
             drop_if_unused(lun->disk);
         bdev_close(&lun->user);
@@ -239,7 +292,7 @@ int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned number, s
                     "with them; start the daemon with --state-dir",
                     bdev->name);
     lun->lanes = lun->disk->lanes;
-    when_idle(lun, join_disk);
+    when_idle(lun, join_disk, false);
 
     if (!port->targets[target])
         store_release(&port->targets[target], must_alloc(sizeof(struct scsi_target)));
@@ -253,7 +306,7 @@ static void do_nothing(void *unused)
 {
 }
 
-void scsi_port_detach(struct scsi_lun *lun)
+static void detach(struct scsi_lun *lun, bool disk_is_going)
 {
     struct scsi_target *target = lun->port->targets[lun->target];
     struct scsi_disk *disk = lun->disk;
@@ -263,12 +316,17 @@ void scsi_port_detach(struct scsi_lun *lun)
     /* After this, whatever has found the LUN is active, parked, or ahead of our barrier. */
     for (unsigned i = 0; i < reactor_count; i++)
         reactor_call(reactors[i], do_nothing, NULL);
-    when_idle(lun, leave_disk);
+    when_idle(lun, leave_disk, disk_is_going);
 
     drop_if_unused(disk);
     bdev_close(&lun->user);
     announce(lun->port, SCSI_LUN_REMOVED, lun->target, lun->number);
     free(lun);
+}
+
+void scsi_port_detach(struct scsi_lun *lun)
+{
+    detach(lun, false);
 }
 
 void scsi_port_clear(struct scsi_port *port)

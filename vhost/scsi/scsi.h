@@ -119,6 +119,7 @@ struct scsi_barrier {
 struct scsi_result {
     uint32_t transferred; /* bytes of the buffers that were used */
     uint8_t response, status, sense_bytes;
+    bool cancelled; /* it failed only since it was cut off (bdev/remote.h), and may run again */
 };
 
 struct scsi_command {
@@ -163,6 +164,8 @@ void scsi_manage(const struct scsi_port *port, uint8_t target, unsigned lun,
 /* With the control lock. Commands to other LUNs go on meanwhile. */
 int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned lun, struct bdev *bdev,
                      struct scsi_lun_options options, struct error *error);
+/* -EBUSY if adding or removing this LUN could mean waiting for remote storage that is away. */
+int scsi_check_unstuck(const struct scsi_lun *lun, struct error *error);
 /* Waits for the LUN's commands, and frees it. */
 void scsi_port_detach(struct scsi_lun *lun);
 /* Once no more commands come. Detaches every LUN, and does not call `changed`. */

@@ -96,8 +96,14 @@ COLD void scsi_fail_io(struct scsi_command *command)
         scsi_fail(command, SENSE_OUT_OF_RANGE);
         return;
     }
-    /* One that was cut off has not failed, and its guest is mostly not told. */
-    if (io->status != -ECANCELED)
+    /* Its write may yet land, and a second run would then report a miscompare. */
+    if (io->status == -ECANCELED && io->op == BDEV_WRITE &&
+        command->cdb[0] == OP_COMPARE_AND_WRITE) {
+        scsi_fail(command, SENSE_ABORTED);
+        return;
+    }
+    command->result.cancelled = io->status == -ECANCELED;
+    if (!command->result.cancelled)
         log_input("controller '%s': a %s of bdev '%s' has failed: %s", command->lun->port->name,
                   bdev_op_name(io->op), command->lun->bdev->name, strerror(-io->status));
     scsi_fail(command, io->op == BDEV_READ                              ? SENSE_READ_ERROR

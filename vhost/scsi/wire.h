@@ -33,6 +33,7 @@ enum scsi_sense {
     SENSE_WRITE_PROTECTED = 0x072700,
     SENSE_SOFTWARE_PROTECTED = 0x072702,
     SENSE_NO_SPACE = 0x072707,
+    SENSE_ABORTED = 0x0b0000,
     SENSE_MISCOMPARE = 0x0e1d00,
 };
 
@@ -43,6 +44,7 @@ enum {
     OP_READ_10 = 0x28,
     OP_WRITE_10 = 0x2a,
     OP_READ_16 = 0x88,
+    OP_COMPARE_AND_WRITE = 0x89,
     OP_WRITE_16 = 0x8a,
 };
 

@@ -4,14 +4,16 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from remote.ceph.steps import reset, serve, wait_restored
+from remote.ceph.steps import reset, serve, wait_restored, writes_held
 from ringway import Client
 from scsi.rig import ALL_CORES, ScsiRig
 from support.blk import IOERR, UNTOUCHED, Op
 from support.rig import refused
-from support.scsi import GOOD, Function
-from support.vhost_user import Protocol
+from support.scsi import CONFLICT, GOOD, REQUEST_QUEUE, Action, Function, Response, cdb16
+from support.vhost_user import Message, Protocol
 from support.waiting import wait_until
+
+ABORTED = (11, 0, 0)
 
 
 def blocks(count):
@@ -77,9 +79,9 @@ def test_scsi_commands_that_wait_for_each_other_stop_and_go_on(start_rig, cluste
             initiator.stop_queue(index)
         initiator.forget_inflight()
         initiator.start()
+        assert initiator.wait(abort).answer[0] == Response.FAILURE
         assert not initiator.is_done(write)
     assert initiator.wait(write).outcome == GOOD
-    initiator.wait(abort)
     assert initiator.read(0) == b"s" * 512
 
     with cluster.frozen():
@@ -87,6 +89,115 @@ def test_scsi_commands_that_wait_for_each_other_stop_and_go_on(start_rig, cluste
         scsi.settle()
         scsi.remove()
         assert initiator.wait(write).outcome != GOOD
+
+
+def test_an_abort_never_completes_before_a_command_that_was_put_back(host, cluster, new_image):
+    """One queue is stopped and started, as when a migration begins."""
+    scsi = ScsiRig(host)
+    initiator = scsi.serve(host.rpc("bdev_rbd_create", **new_image()))
+    with cluster.frozen():
+        write = initiator.begin_write(0, b"s" * 512)
+        scsi.settle()
+        abort = initiator.begin_manage(Function.ABORT_TASK, write.tag)
+        scsi.settle()
+        initiator.channel.tell(Message.SET_VRING_ADDR, initiator.ring_addresses(REQUEST_QUEUE))
+        assert initiator.wait(abort).answer[0] == Response.FAILURE
+        again = initiator.begin_manage(Function.ABORT_TASK, write.tag)
+        scsi.settle()
+        assert not initiator.is_done(again)
+        assert not initiator.is_done(write)
+    assert initiator.wait(again).answer[0] == Response.OK
+    assert initiator.is_done(write)
+    assert write.outcome == GOOD
+
+
+def pause(initiator):
+    for index in range(initiator.queues):
+        initiator.stop_queue(index)
+    initiator.start()
+
+
+def test_a_command_that_has_run_is_not_run_again(host, cluster, new_image):
+    scsi = ScsiRig(host)
+    initiator = scsi.serve(host.rpc("bdev_rbd_create", **new_image()))
+    with cluster.frozen():
+        write = initiator.begin_write(0, b"s" * 512)
+        register = initiator.begin_reserve_out(Action.REGISTER, 0, 7)
+        scsi.settle()
+        assert not initiator.is_done(register)
+        pause(initiator)
+        assert initiator.wait(register).outcome == GOOD
+    assert initiator.wait(write).outcome == GOOD
+    assert initiator.reserve_out(Action.REGISTER, 0, 7) == CONFLICT
+
+
+def test_compare_and_write_is_put_back_only_before_it_writes(host, cluster, new_image):
+    image, scsi = new_image(), ScsiRig(host)
+    initiator = scsi.serve(host.rpc("bdev_rbd_create", **image))
+    with cluster.frozen():
+        reading = initiator.submit(cdb16(0x89, 0, 1), bytes(512) + b"a" * 512)
+        scsi.settle()
+        pause(initiator)
+    assert initiator.wait(reading).outcome == GOOD
+    with writes_held(cluster, image):
+        writing = initiator.submit(cdb16(0x89, 0, 1), b"a" * 512 + b"b" * 512)
+        cluster.watchers(image["rbd_name"])  # which takes longer than its read does
+        pause(initiator)
+        assert initiator.wait(writing).outcome == ABORTED
+    assert initiator.read(0) == b"b" * 512
+
+
+def test_a_shared_scsi_disk_holds_up_no_call(start_rig, cluster, new_image):
+    rig = start_rig(*ALL_CORES)
+    scsi, bdev = ScsiRig(rig), rig.rpc("bdev_rbd_create", **new_image())
+    _, second = scsi.share(2, bdev)
+    scsi.create("vm2")
+    scsi.create("vm3")
+    scsi.add(bdev, ctrlr="vm3", shared=True)
+    with cluster.frozen():
+        write = second.begin_write(0, b"s" * 512)
+        scsi.settle()
+        second.begin_manage(Function.ABORT_TASK_SET)
+        scsi.settle()
+        with refused(-16, "does not answer"):
+            scsi.remove(ctrlr="vm0")
+        with refused(-16, "does not answer"):
+            scsi.add(bdev, ctrlr="vm2", shared=True)
+        with refused(-16, "does not answer"):
+            rig.rpc("vhost_delete_controller", ctrlr="vm3")
+        assert not second.is_done(write)
+        with Client(rig.daemon.rpc_socket, timeout=30) as client:
+            client.call("bdev_rbd_delete", name=bdev)
+        assert second.wait(write).outcome != GOOD
+
+
+def test_a_stuck_pool_stalls_no_other_on_its_connection(host, cluster, new_image):
+    """The pool needs a second OSD, and one request to it is all of the budget that is asked for."""
+    pool = ("ceph", "osd", "pool")
+    cluster.run(*pool, "create", "stuck", "1", "--size=2")
+    cluster.run(*pool, "set", "stuck", "min_size", "2")
+    image = new_image()
+    image["config"] |= {"objecter_inflight_ops": "1"}
+    serve(host, image)
+    disk = host.connect()
+    with ThreadPoolExecutor() as threads, Client(host.daemon.rpc_socket, timeout=30) as client:
+        creation = threads.submit(client.call, "bdev_rbd_create", **image | {"pool_name": "stuck"})
+        cluster.watchers(image["rbd_name"])  # by when its request has been sent
+        disk.verify()
+        assert not creation.done()
+        cluster.run(*pool, "set", "stuck", "min_size", "1")
+        assert creation.exception()
+
+
+def test_long_reads_that_end_together_arrive_whole(host, cluster, new_image):
+    """They are more than a reactor copies in one turn."""
+    serve(host, new_image())
+    disk, data = host.connect(), os.urandom(4 << 20)
+    disk.write(0, data)
+    with cluster.frozen():
+        reads = [disk.submit(Op.READ, 0, read=len(data)) for _ in range(2)]
+        host.settle()
+    assert all(disk.wait(read).data == data for read in reads)
 
 
 def test_calls_give_up_in_time_and_hold_up_no_others(host, cluster, new_image):
