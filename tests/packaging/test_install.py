@@ -118,7 +118,7 @@ def test_the_units_run_what_was_installed(prefix):
 @pytest.mark.parametrize(
     ("text", "status", "calls"),
     [
-        ("\ufeff# drives\r\n01:00.0\r\n\r\n 02:00.0  # fast", 0, ["01:00.0 02:00.0"]),
+        ("\ufeff# drives\r01:00.0\r\n\r\n 02:00.0  # fast", 0, ["01:00.0 02:00.0"]),
         ("# none\n", 0, []),
         ("gone\n02:00.0\n", 1, ["gone 02:00.0", "gone", "02:00.0"]),
     ],
