@@ -10,7 +10,7 @@ from ringway.desired import apply, from_mapping
 from support.blk import Disk
 from support.daemon import ROOT
 from support.memory import MIB
-from support.rig import CPUS
+from support.rig import CORE
 from support.waiting import wait_until
 
 HOST = f"""
@@ -32,7 +32,7 @@ limits:
   - {{bdev: pool/a, write_bandwidth: 200 MiB/s, group: tenant}}
   - {{bdev: oldp1, read_iops: 500}}
 disks:
-  - {{name: vm1, bdev: pool/a, packed_ring: true, cpus: [{CPUS[-1]}]}}
+  - {{name: vm1, bdev: pool/a, packed_ring: true, cpus: [{CORE}]}}
   - {{name: vm2, bdev: oldp0, readonly: yes, coalescing_delay_us: 50, coalescing_iops: 1k}}
   - name: vm3
     type: scsi
