@@ -15,6 +15,8 @@
 /* Small enough that a guest refills one half of its ring while we serve the other. */
 #define QUEUE_BATCH 32
 #define TURN_BATCH 64
+/* With many shallow queues, the wait is for each ring's own lines. They are fetched this early. */
+#define QUEUES_AHEAD 6
 
 /* What a queue may cost its neighbours in one turn, in bytes. */
 #define TURN_COST (128 * KIB)
@@ -169,6 +171,12 @@ static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
 
     for (unsigned left = busy_count; left && count <= TURN_BATCH - QUEUE_BATCH; left--) {
         cursor = cursor + 1 < busy_count ? cursor + 1 : 0;
+        if (busy_count > QUEUES_AHEAD) {
+            unsigned ahead = cursor + QUEUES_AHEAD;
+
+            ahead -= ahead < busy_count ? 0 : busy_count;
+            ring_call(prefetch, &self.roster.queues[ahead]->ring);
+        }
 
         struct vhost_queue *queue = self.roster.queues[cursor];
         if (unlikely(queue->needs_attention))

@@ -140,6 +140,7 @@ void ring_close(struct ring *ring);
  *
  * open:           finds the structures in guest memory; seeds the record, or recovers from it.
  * has_work:       whether the driver has added a request.
+ * prefetch:       starts fetching what has_work and take will read first.
  * take:           fills `items` with up to `max` new requests, which are then in flight.
  * load_first:     copies the item's first descriptor. A split ring's take has prefetched it.
  * publish:        hands a list of ended requests to the driver.
@@ -150,6 +151,7 @@ void ring_close(struct ring *ring);
 int split_open(struct ring *ring, const struct ring_setup *setup, struct error *error);
 size_t split_used_bytes(const struct ring *ring);
 bool split_has_work(const struct ring *ring);
+void split_prefetch(const struct ring *ring);
 unsigned split_take(struct ring *ring, struct ring_item *const *items, unsigned max);
 void split_load_first(const struct ring *ring, struct ring_item *item);
 void split_publish(struct ring *ring, const struct ring_item *items);
@@ -159,6 +161,7 @@ void split_set_kicks(struct ring *ring, bool wanted);
 
 int packed_open(struct ring *ring, const struct ring_setup *setup, struct error *error);
 bool packed_has_work(const struct ring *ring);
+void packed_prefetch(const struct ring *ring);
 unsigned packed_take(struct ring *ring, struct ring_item *const *items, unsigned max);
 void packed_load_first(const struct ring *ring, struct ring_item *item);
 void packed_publish(struct ring *ring, const struct ring_item *items);

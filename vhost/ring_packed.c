@@ -72,6 +72,11 @@ bool packed_has_work(const struct ring *ring)
     return is_available(ring, ring->position.available);
 }
 
+void packed_prefetch(const struct ring *ring)
+{
+    prefetch_read(slot_at(ring, ring->position.available));
+}
+
 /* Copies the chain at the available position into free entries, and then marks it in flight. */
 static ALWAYS_INLINE bool take_chain(struct ring *ring, struct ring_item *item)
 {

@@ -30,6 +30,12 @@ bool split_has_work(const struct ring *ring)
     return load_relaxed(&ring->split.available->idx) != ring->position.available;
 }
 
+void split_prefetch(const struct ring *ring)
+{
+    prefetch_read(&ring->split.available->idx);
+    prefetch_read(&ring->split.available->ring[ring->position.available & (ring->size - 1)]);
+}
+
 unsigned split_take(struct ring *ring, struct ring_item *const *items, unsigned max)
 {
     uint16_t position = ring->position.available, mask = ring->size - 1;
