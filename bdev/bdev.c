@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "bdev/memory.h"
 #include "bdev/nvme.h"
 #include "bdev/qos.h"
 #include "bdev/rbd.h"
@@ -24,6 +25,7 @@ UUID_DEFINE(uuid_namespace, 0x5c, 0x1e, 0x7b, 0x42, 0x9a, 0x63, 0x4d, 0x0f, 0xb1
 void bdevs_start(void)
 {
     bdev_io_start();
+    bdev_memory_start();
     splitter_start();
 }
 
@@ -36,6 +38,7 @@ void bdevs_stop(void)
     bdev_rbd_stop();
     qos_groups_clear();
     splitter_stop();
+    bdev_memory_stop();
     bdev_io_stop();
 }
 

@@ -9,6 +9,15 @@
 
 /* The copy runs on the reactor, so large requests are spread over turns. */
 #define MALLOC_PIECE_BYTES (256 * KIB)
+/* A copy waits for memory. So each is put off by two requests, while its first page is fetched. */
+#define COPIES_AHEAD 2
+#define PREFETCH_BYTES (4 * KIB)
+
+static __thread struct {
+    struct poller poller;
+    struct bdev_io_list waiting;
+    unsigned count;
+} copier;
 
 struct malloc_bdev {
     struct bdev bdev;
@@ -65,10 +74,12 @@ int bdev_null_create(const struct bdev_memory_options *options, struct bdev **cr
     return register_or_destroy(bdev, set_geometry(bdev, options, error), options, created, error);
 }
 
-static void malloc_submit(struct bdev *bdev, struct bdev_io *io)
+static void copy_oldest(void)
 {
-    char *data = container_of(bdev, struct malloc_bdev, bdev)->data + io->offset;
+    struct bdev_io *io = bdev_io_list_pop(&copier.waiting);
+    char *data = *bdev_io_scratch(io, char *);
 
+    copier.count--;
     if (io->op == BDEV_READ)
         iov_scatter(io->iov, io->iov_count, 0, data, io->length);
     else if (io->op == BDEV_WRITE)
@@ -76,6 +87,56 @@ static void malloc_submit(struct bdev *bdev, struct bdev_io *io)
     else if (io->op != BDEV_FLUSH)
         memset(data, 0, io->length);
     bdev_complete(io, 0);
+}
+
+static void malloc_submit(struct bdev *bdev, struct bdev_io *io)
+{
+    char *data = container_of(bdev, struct malloc_bdev, bdev)->data + io->offset;
+
+    *bdev_io_scratch(io, char *) = data;
+    for (uint64_t at = 0; at < MIN(io->length, PREFETCH_BYTES); at += CACHE_LINE)
+        __builtin_prefetch(data + at, 0, 2); /* not as far as the first level, which is small */
+    bdev_io_list_push(&copier.waiting, io);
+    if (++copier.count > COPIES_AHEAD)
+        copy_oldest();
+}
+
+static unsigned copy_rest(struct poller *poller)
+{
+    unsigned count = copier.count;
+
+    while (copier.count)
+        copy_oldest();
+    return count;
+}
+
+static uint64_t prepare_sleep(struct poller *poller)
+{
+    return copier.count ? 0 : SLEEP_FOREVER;
+}
+
+static void start_here(void *unused)
+{
+    copier.poller = (struct poller){.poll = copy_rest, .prepare_sleep = prepare_sleep};
+    reactor_add_poller(reactor_self, POLL_DEVICE, &copier.poller);
+}
+
+static void stop_here(void *unused)
+{
+    ASSERT(!copier.count);
+    reactor_remove_poller(reactor_self, &copier.poller);
+}
+
+void bdev_memory_start(void)
+{
+    for (unsigned i = 0; i < reactor_count; i++)
+        reactor_call(reactors[i], start_here, NULL);
+}
+
+void bdev_memory_stop(void)
+{
+    for (unsigned i = 0; i < reactor_count; i++)
+        reactor_call(reactors[i], stop_here, NULL);
 }
 
 static void malloc_destroy(struct bdev *bdev)

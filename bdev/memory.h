@@ -23,3 +23,7 @@ int bdev_malloc_create(const struct bdev_memory_options *options, struct bdev **
 
 /* What the host can give without swapping. UINT64_MAX when it does not say. */
 uint64_t available_memory_bytes(void);
+
+/* For bdev/. */
+void bdev_memory_start(void);
+void bdev_memory_stop(void);
