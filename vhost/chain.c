@@ -2,8 +2,9 @@
  * Each descriptor is copied once, and only the copy is used. Indirect tables are served whether
  * or not the driver negotiated them, and may be longer than the ring, as Windows drivers need.
  *
- * One walk is compiled twice. The quick one takes a few buffers that are each in one region, and
- * gives up on anything else. The full one then starts over.
+ * The commonest shape, a table of three, needs no walk. For the rest, one walk is compiled twice.
+ * The quick one takes a few buffers that are each in one region. Whatever gives up leaves the next
+ * to start over.
  */
 #include "vhost/chain.h"
 
@@ -218,7 +219,7 @@ void chain_log(const struct vhost_request *request)
     }
 }
 
-enum chain_result chain_resolve(struct vhost_request *request)
+static __attribute__((noinline)) enum chain_result resolve_quickly(struct vhost_request *request)
 {
     struct walk walk = {request->queue->memory, request->inline_iov};
 
@@ -233,6 +234,60 @@ enum chain_result chain_resolve(struct vhost_request *request)
     prefetch_write(walk.iov[MIN(answer, walk.count - 1)].iov_base);
     prefetch_read(walk.iov[0].iov_base);
     return CHAIN_READY;
+}
+
+/* A header, one buffer of data and an answer: what a driver makes of a small request. */
+static ALWAYS_INLINE bool resolve_three(struct vhost_request *request, bool packed)
+{
+    const struct descriptor *pointer = &request->item.first;
+    const struct vhost_queue *queue = request->queue;
+    const uint16_t link = packed ? 0 : VRING_DESC_F_NEXT;
+
+    if ((pointer->flags & (VRING_DESC_F_INDIRECT | VRING_DESC_F_NEXT)) != VRING_DESC_F_INDIRECT ||
+        pointer->length != 3 * DESCRIPTOR_BYTES || !request->table)
+        return false;
+
+    const char *table = request->table;
+    struct descriptor first = descriptor_load(table, packed);
+    struct descriptor middle = descriptor_load(table + DESCRIPTOR_BYTES, packed);
+    struct descriptor last = descriptor_load(table + 2 * DESCRIPTOR_BYTES, packed);
+    uint64_t bytes = (uint64_t)first.length + middle.length + last.length;
+
+    if (unlikely(first.flags != link || (middle.flags & ~VRING_DESC_F_WRITE) != link ||
+                 last.flags != VRING_DESC_F_WRITE ||
+                 (!packed && (first.next != 1 || middle.next != 2)) || !first.length ||
+                 !middle.length || !last.length || bytes > LIGHT_BYTES))
+        return false;
+
+    void *first_at = guest_memory_at(queue->memory, first.address, first.length);
+    void *middle_at = guest_memory_at(queue->memory, middle.address, middle.length);
+    void *last_at = guest_memory_at(queue->memory, last.address, last.length);
+    if (unlikely(!first_at || !middle_at || !last_at))
+        return false;
+
+    bool middle_is_read = !(middle.flags & VRING_DESC_F_WRITE);
+    uint64_t out_bytes = first.length + (middle_is_read ? middle.length : 0);
+
+    prefetch_write(queue->answer_comes_first && !middle_is_read ? middle_at : last_at);
+    prefetch_read(first_at);
+    request->inline_iov[0] = (struct iovec){first_at, first.length};
+    request->inline_iov[1] = (struct iovec){middle_at, middle.length};
+    request->inline_iov[2] = (struct iovec){last_at, last.length};
+    adopt(request,
+          &(struct walk){.count = 3,
+                         .out_count = 1 + middle_is_read,
+                         .out_bytes = out_bytes,
+                         .in_bytes = bytes - out_bytes},
+          request->inline_iov);
+    return true;
+}
+
+enum chain_result chain_resolve(struct vhost_request *request)
+{
+    if (likely(request->queue->ring.packed ? resolve_three(request, true)
+                                           : resolve_three(request, false)))
+        return CHAIN_READY;
+    return resolve_quickly(request);
 }
 
 void chain_prefetch(struct vhost_request *request)

@@ -35,15 +35,15 @@ bool guest_memory_is_lost(const struct guest_memory *memory);
 static ALWAYS_INLINE void *guest_memory_at(const struct guest_memory *memory, uint64_t address,
                                            uint64_t bytes)
 {
-    const struct guest_region *region = memory->regions, *end = region + memory->count;
+    const struct guest_region *region = memory->regions;
+    uint64_t offset = address - region->guest_address;
 
-    do {
-        uint64_t offset = address - region->guest_address;
-
-        if (likely(offset < region->size))
-            return likely(bytes <= region->size - offset) ? region->host + offset : NULL;
-    } while (++region < end);
-    return NULL;
+    while (unlikely(offset >= region->size)) {
+        if (++region >= memory->regions + memory->count)
+            return NULL;
+        offset = address - region->guest_address;
+    }
+    return likely(bytes <= region->size - offset) ? region->host + offset : NULL;
 }
 
 /* Cuts *bytes down to what lies in one region. NULL when `address` is in none. */
