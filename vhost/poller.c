@@ -47,7 +47,7 @@ static ALWAYS_INLINE void release(struct vhost_queue *queue, struct vhost_reques
 {
     if (unlikely(request->overflow_chunks))
         chain_release(request);
-    queue->free[queue->free_count++] = request;
+    queue->free_end[-++queue->free_count] = request;
 }
 
 void vhost_request_end(struct vhost_request *request, uint32_t written_bytes)
@@ -109,7 +109,7 @@ static unsigned take_recovered(struct vhost_queue *queue, struct vhost_request *
     unsigned count = 0;
 
     for (; count < max && ring->recovered_count && queue->free_count; count++) {
-        batch[count] = queue->free[--queue->free_count];
+        batch[count] = queue->free_end[-queue->free_count--];
         batch[count]->item.head = ring->recovered[--ring->recovered_count];
         ring_call(load_first, ring, &batch[count]->item);
     }
@@ -137,10 +137,11 @@ static ALWAYS_INLINE unsigned take_new(struct vhost_queue *queue, struct vhost_r
     }
     max = MIN(MIN(max, queue->batch_limit), queue->free_count);
     queue->batch_limit = QUEUE_BATCH;
-    for (unsigned i = 0; i < max; i++)
-        batch[i] = queue->free[queue->free_count - 1 - i];
 
-    unsigned count = ring_call(take, ring, (struct ring_item **)batch, max);
+    struct vhost_request **top = queue->free_end - queue->free_count;
+    unsigned count = ring_call(take, ring, (struct ring_item **)top, max);
+    for (unsigned i = 0; i < count; i++)
+        batch[i] = top[i];
     queue->free_count -= count;
     if (unlikely(ring->fault))
         vhost_queue_break(queue, ring->fault);

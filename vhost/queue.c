@@ -24,11 +24,13 @@ static int make_requests(struct vhost_queue *queue, struct error *error)
     if (!queue->pages)
         return fail(error, -ENOMEM, "no memory is left for its requests");
     queue->overflow = (struct iovec *)((char *)queue->pages + count * stride);
-    queue->free = must_alloc(count * sizeof(*queue->free));
+
+    struct vhost_request **stack = must_alloc(count * sizeof(*stack));
+    queue->free_end = stack + count;
     queue->request_count = queue->free_count = count;
     for (unsigned i = 0; i < count; i++) {
-        queue->free[i] = (struct vhost_request *)((char *)queue->pages + i * stride);
-        queue->free[i]->queue = queue;
+        stack[i] = (struct vhost_request *)((char *)queue->pages + i * stride);
+        stack[i]->queue = queue;
     }
     return 0;
 }
@@ -37,7 +39,8 @@ static void queue_free(struct vhost_queue *queue)
 {
     ring_close(&queue->ring);
     pages_free(queue->pages, queue->page_bytes);
-    free(queue->free);
+    if (queue->free_end)
+        free(queue->free_end - queue->request_count);
     free(queue);
 }
 

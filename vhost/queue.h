@@ -101,7 +101,7 @@ struct vhost_queue {
     uint16_t free_count, batch_limit;
     uint32_t debt; /* see vhost_queue_weigh() */
     struct ring ring;
-    struct vhost_request **free; /* a stack */
+    struct vhost_request **free_end; /* of a stack that grows downward */
     void (*execute)(struct vhost_request *request);
     const struct guest_memory *memory;
     struct vhost_controller *controller;
