@@ -45,13 +45,15 @@ void bdev_io_admitted(struct bdev *bdev, struct bdev_io *io)
     admit(bdev, io);
 }
 
-static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io)
+static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io, unsigned depth)
 {
     struct bdev_qos *qos = load_acquire(&bdev->qos);
+    uint64_t size = bdev_size(bdev);
 
+    io->depth = depth;
     bdev_on_return(io, NULL, &bdev->stats[reactor_self->index]);
 
-    if (unlikely(!range_fits(io->offset, io->length, bdev_size(bdev)) ||
+    if (unlikely(!range_fits(io->offset, io->length, size) ||
                  ((io->offset | io->length) & (bdev->block_size - 1))))
         bdev_complete(io, -ERANGE);
     else if (unlikely(bdev->read_only) && io->op != BDEV_READ)
@@ -66,21 +68,21 @@ static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io)
 
 void bdev_submit(struct bdev *bdev, struct bdev_io *io)
 {
-    io->depth = 0;
     io->start_ticks = reactor_self->now;
-    enter(bdev, io);
+    enter(bdev, io, 0);
 }
 
 void bdev_forward(struct bdev *base, struct bdev_io *io)
 {
-    enter(base, io);
+    enter(base, io, io->depth);
 }
 
 static ALWAYS_INLINE void unwind(struct bdev_io *io, uint64_t now)
 {
-    while (io->depth) {
-        struct bdev_frame frame = io->frames[--io->depth];
+    for (unsigned depth = io->depth; depth-- > 0;) {
+        struct bdev_frame frame = io->frames[depth];
 
+        io->depth = depth;
         if (likely(!frame.function))
             bdev_stats_count(frame.context, io, now);
         else if (!frame.function(io, frame.context))

@@ -20,14 +20,14 @@ static inline void bdev_stats_count(struct bdev_stats *stats, const struct bdev_
                                     uint64_t now)
 {
     struct bdev_counters *counters = &stats->op[io->op];
-    uint64_t latency = now - io->start_ticks;
+    uint64_t latency = now - io->start_ticks, length = io->length;
 
     if (unlikely(io->status)) {
         counter_add(&counters->errors, 1);
         return;
     }
     counter_add(&counters->ops, 1);
-    counter_add(&counters->bytes, io->length);
+    counter_add(&counters->bytes, length);
     counter_add(&counters->latency_ticks, latency);
     histogram_add(&stats->latency_ticks, latency);
 }

@@ -236,6 +236,11 @@ static __attribute__((noinline)) enum chain_result resolve_quickly(struct vhost_
     return CHAIN_READY;
 }
 
+static ALWAYS_INLINE void *buffer_at(const struct guest_memory *memory, struct descriptor buffer)
+{
+    return likely(buffer.length) ? guest_memory_at(memory, buffer.address, buffer.length) : NULL;
+}
+
 /* A header, one buffer of data and an answer: what a driver makes of a small request. */
 static ALWAYS_INLINE bool resolve_three(struct vhost_request *request, bool packed)
 {
@@ -248,21 +253,26 @@ static ALWAYS_INLINE bool resolve_three(struct vhost_request *request, bool pack
         return false;
 
     const char *table = request->table;
+    const struct guest_memory *memory = queue->memory;
     struct descriptor first = descriptor_load(table, packed);
-    struct descriptor middle = descriptor_load(table + DESCRIPTOR_BYTES, packed);
-    struct descriptor last = descriptor_load(table + 2 * DESCRIPTOR_BYTES, packed);
-    uint64_t bytes = (uint64_t)first.length + middle.length + last.length;
-
-    if (unlikely(first.flags != link || (middle.flags & ~VRING_DESC_F_WRITE) != link ||
-                 last.flags != VRING_DESC_F_WRITE ||
-                 (!packed && (first.next != 1 || middle.next != 2)) || !first.length ||
-                 !middle.length || !last.length || bytes > LIGHT_BYTES))
+    if (unlikely(first.flags != link) || (!packed && unlikely(first.next != 1)))
+        return false;
+    void *first_at = buffer_at(memory, first);
+    if (unlikely(!first_at))
         return false;
 
-    void *first_at = guest_memory_at(queue->memory, first.address, first.length);
-    void *middle_at = guest_memory_at(queue->memory, middle.address, middle.length);
-    void *last_at = guest_memory_at(queue->memory, last.address, last.length);
-    if (unlikely(!first_at || !middle_at || !last_at))
+    struct descriptor last = descriptor_load(table + 2 * DESCRIPTOR_BYTES, packed);
+    void *last_at = likely(last.flags == VRING_DESC_F_WRITE) ? buffer_at(memory, last) : NULL;
+    if (unlikely(!last_at))
+        return false;
+
+    struct descriptor middle = descriptor_load(table + DESCRIPTOR_BYTES, packed);
+    if (unlikely((middle.flags & ~VRING_DESC_F_WRITE) != link) ||
+        (!packed && unlikely(middle.next != 2)))
+        return false;
+    void *middle_at = buffer_at(memory, middle);
+    uint64_t bytes = (uint64_t)first.length + middle.length + last.length;
+    if (unlikely(!middle_at) || unlikely(bytes > LIGHT_BYTES))
         return false;
 
     bool middle_is_read = !(middle.flags & VRING_DESC_F_WRITE);
@@ -297,11 +307,13 @@ void chain_prefetch(struct vhost_request *request)
 
     if (likely(first->flags & VRING_DESC_F_INDIRECT)) {
         const char *table = guest_memory_at(request->queue->memory, first->address, first->length);
+        size_t bytes = MIN(first->length, CACHE_LINE);
 
         request->table = table;
         if (likely(table)) {
             prefetch_read(table);
-            prefetch_read(table + MIN(first->length, CACHE_LINE) - 1);
+            if ((uintptr_t)table % CACHE_LINE + bytes > CACHE_LINE)
+                prefetch_read(table + bytes - 1);
         }
     } else if (!ring->packed) {
         prefetch_read(&ring->split.descriptors[(first->next + 1) & (ring->size - 1)]);

@@ -14,7 +14,9 @@
 
 /* Small enough that a guest refills one half of its ring while we serve the other. */
 #define QUEUE_BATCH 32
-#define TURN_BATCH 64
+/* A turn takes from more queues until it has this many, which is enough to overlap their waits. */
+#define TURN_ENOUGH 10
+#define TURN_BATCH (TURN_ENOUGH - 1 + QUEUE_BATCH)
 /* With many shallow queues, the wait is for each ring's own lines. They are fetched this early. */
 #define QUEUES_AHEAD 6
 
@@ -43,11 +45,25 @@ void vhost_queue_weigh(struct vhost_queue *queue, uint64_t cost)
     queue->batch_limit = MIN(queue->batch_limit, howmany(2 * TURN_COST, cost));
 }
 
-static ALWAYS_INLINE void release(struct vhost_queue *queue, struct vhost_request *request)
+/* Frees the requests of a list, and returns how many. */
+static ALWAYS_INLINE unsigned release_all(struct vhost_queue *queue, struct ring_item *items)
 {
-    if (unlikely(request->overflow_chunks))
-        chain_release(request);
-    queue->free_end[-++queue->free_count] = request;
+    struct vhost_request **old_top = queue->free_end - queue->free_count, **top = old_top;
+
+    for (struct ring_item *item = items, *next; item; item = next) {
+        next = item->next;
+        if (unlikely(request_of(item)->overflow_chunks))
+            chain_release(request_of(item));
+        *--top = request_of(item);
+    }
+    queue->free_count += old_top - top;
+    return old_top - top;
+}
+
+static void release(struct vhost_queue *queue, struct vhost_request *request)
+{
+    request->item.next = NULL;
+    release_all(queue, &request->item);
 }
 
 void vhost_request_end(struct vhost_request *request, uint32_t written_bytes)
@@ -170,7 +186,7 @@ static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
 {
     unsigned count = 0, cursor = self.cursor, busy_count = self.roster.busy_count;
 
-    for (unsigned left = busy_count; left && count <= TURN_BATCH - QUEUE_BATCH; left--) {
+    for (unsigned left = busy_count; left && count < TURN_ENOUGH; left--) {
         cursor = cursor + 1 < busy_count ? cursor + 1 : 0;
         if (busy_count > QUEUES_AHEAD) {
             unsigned ahead = cursor + QUEUES_AHEAD;
@@ -214,11 +230,11 @@ static unsigned harvest(struct poller *poller)
         roster_review(&self.roster, reactor_self->now);
 
     unsigned count = gather(batch);
-    for (unsigned i = 0; i < count; i++) {
+    for (unsigned i = 0; i < count; i++)
         if (!batch[i]->queue->ring.packed)
             split_load_first(&batch[i]->queue->ring, &batch[i]->item);
+    for (unsigned i = 0; i < count; i++)
         chain_prefetch(batch[i]);
-    }
     for (unsigned i = 0; i < count; i++) {
         enum chain_result result = chain_resolve(batch[i]);
 
@@ -273,10 +289,8 @@ static unsigned publish(struct poller *poller)
     if (first)
         full_barrier(); /* one for all rings: see wants_interrupt in ring.h */
     for (struct vhost_queue *queue = first; queue; queue = queue->next_ended) {
-        unsigned count = 0;
+        unsigned count = release_all(queue, queue->ended);
 
-        for (struct ring_item *item = queue->ended; item; item = item->next, count++)
-            release(queue, request_of(item));
         queue->ended = NULL;
         queue->ended_tail = &queue->ended;
         interrupt_after_publish(queue, count);

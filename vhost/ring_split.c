@@ -85,18 +85,25 @@ void split_publish(struct ring *ring, const struct ring_item *items)
     struct vring_used *used = ring->split.used;
     uint16_t position = ring->position.used, mask = ring->size - 1, previous = 0;
 
-    for (const struct ring_item *item = items; item; item = item->next) {
-        used->ring[position++ & mask] = (struct vring_used_elem){item->head, item->written};
-        record->entries[item->head].next = previous;
-        previous = item->head;
+    for (const struct ring_item *item = items; item;) {
+        struct vring_used_elem entry = {item->head, item->written};
+
+        item = item->next;
+        used->ring[position++ & mask] = entry;
+        record->entries[entry.id].next = previous;
+        previous = entry.id;
     }
     record->last_batch_head = previous;
 
     /* Pairs with the driver's barrier after it reads the index (2.7.8.2). */
     store_release(&used->idx, position);
     compiler_barrier();
-    for (const struct ring_item *item = items; item; item = item->next)
-        record->entries[item->head].in_flight = 0;
+    for (const struct ring_item *item = items; item;) {
+        uint16_t head = item->head;
+
+        item = item->next;
+        record->entries[head].in_flight = 0;
+    }
     compiler_barrier();
     store_relaxed(&record->used_index, position);
     compiler_barrier();

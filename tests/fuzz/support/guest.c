@@ -84,7 +84,7 @@ static void check_pool(const struct vhost_queue *queue)
     CHECK(queue->free_count == queue->request_count && !queue->parked && !queue->ended);
     for (unsigned i = 0; i < queue->free_count; i++)
         for (unsigned j = 0; j < i; j++)
-            CHECK(queue->free[i] != queue->free[j]);
+            CHECK(*(queue->free_end - 1 - i) != *(queue->free_end - 1 - j));
     CHECK(!memchr(queue->chunk_taken, true, sizeof(queue->chunk_taken)));
 }
 
