@@ -132,7 +132,7 @@ static __attribute__((noinline)) void execute_other(const struct vhost_blk *blk,
         refuse(request, VIRTIO_BLK_S_UNSUPP, "its type is unknown");
 }
 
-static void execute(struct vhost_request *base)
+static __attribute__((noinline)) void execute_any(struct vhost_request *base)
 {
     struct blk_request *request = container_of(base, struct blk_request, base);
     const struct vhost_blk *blk = blk_of(base->queue->controller);
@@ -164,6 +164,36 @@ static void execute(struct vhost_request *base)
         transfer(blk, request, BDEV_WRITE, header.sector);
     else
         execute_other(blk, request, header.type);
+}
+
+/* Most requests have one buffer each for the header, the data and the status, and need no cutting.
+ */
+static void execute(struct vhost_request *base)
+{
+    struct blk_request *request = container_of(base, struct blk_request, base);
+    const struct vhost_blk *blk = blk_of(base->queue->controller);
+    const struct iovec *iov = base->iov;
+    struct virtio_blk_outhdr header;
+
+    if (unlikely(base->out_count + base->in_count != 3) || unlikely(base->faulty) ||
+        unlikely(!base->out_count) || unlikely(iov[0].iov_len != sizeof(header)) ||
+        unlikely(iov[2].iov_len != 1) || unlikely(iov[1].iov_len > REQUEST_DATA_BYTES_MAX) ||
+        unlikely(!blk->bdev)) {
+        execute_any(base);
+        return;
+    }
+    memcpy(&header, iov[0].iov_base, sizeof(header));
+    compiler_barrier(); /* from here on, only the copy; execute_any() makes its own */
+
+    request->status = iov[2].iov_base;
+    request->io.iov = &iov[1];
+    request->io.iov_count = 1;
+    if (header.type == VIRTIO_BLK_T_IN && base->out_count == 1)
+        submit(blk, request, BDEV_READ, 0, header.sector, iov[1].iov_len);
+    else if (header.type == VIRTIO_BLK_T_OUT && base->out_count == 2)
+        submit(blk, request, BDEV_WRITE, 0, header.sector, iov[1].iov_len);
+    else
+        execute_any(base);
 }
 
 const struct queue_handler vhost_blk_handler = {sizeof(struct blk_request), execute};

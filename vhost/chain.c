@@ -219,7 +219,7 @@ void chain_log(const struct vhost_request *request)
     }
 }
 
-static __attribute__((noinline)) enum chain_result resolve_quickly(struct vhost_request *request)
+enum chain_result chain_resolve(struct vhost_request *request)
 {
     struct walk walk = {request->queue->memory, request->inline_iov};
 
@@ -292,12 +292,13 @@ static ALWAYS_INLINE bool resolve_three(struct vhost_request *request, bool pack
     return true;
 }
 
-enum chain_result chain_resolve(struct vhost_request *request)
+unsigned chain_resolve_simple(struct vhost_request *const *requests, unsigned count)
 {
-    if (likely(request->queue->ring.packed ? resolve_three(request, true)
-                                           : resolve_three(request, false)))
-        return CHAIN_READY;
-    return resolve_quickly(request);
+    for (unsigned i = 0; i < count; i++)
+        if (unlikely(!(requests[i]->queue->ring.packed ? resolve_three(requests[i], true)
+                                                       : resolve_three(requests[i], false))))
+            return i;
+    return count;
 }
 
 void chain_prefetch(struct vhost_request *request)

@@ -13,6 +13,8 @@ enum chain_result {
 void chain_prefetch(struct vhost_request *request);
 /* After chain_prefetch(). Fills in the request's buffers, and starts fetching both of its ends. */
 enum chain_result chain_resolve(struct vhost_request *request);
+/* The same, faster, for as many as have the commonest shape. Returns how many are ready. */
+unsigned chain_resolve_simple(struct vhost_request *const *requests, unsigned count);
 /* During a migration, when the request has ended: marks its writable buffers as dirty. */
 void chain_log(const struct vhost_request *request);
 /* Gives back the request's overflow chunks. */

@@ -224,7 +224,6 @@ static COLD void break_queues_with_lost_memory(void)
 static unsigned harvest(struct poller *poller)
 {
     struct vhost_request *batch[TURN_BATCH];
-    unsigned ready = 0;
 
     if (reactor_self->now >= self.roster.next_review)
         roster_review(&self.roster, reactor_self->now);
@@ -235,7 +234,9 @@ static unsigned harvest(struct poller *poller)
             split_load_first(&batch[i]->queue->ring, &batch[i]->item);
     for (unsigned i = 0; i < count; i++)
         chain_prefetch(batch[i]);
-    for (unsigned i = 0; i < count; i++) {
+
+    unsigned ready = chain_resolve_simple(batch, count);
+    for (unsigned i = ready; i < count; i++) {
         enum chain_result result = chain_resolve(batch[i]);
 
         if (likely(result == CHAIN_READY))
