@@ -31,6 +31,30 @@ def test_bad_data_address_fails_the_request(rig, packed, op, indirect):
     assert disk.read(0, 2 * KIB) == b"k" * 2 * KIB
 
 
+@pytest.mark.parametrize("position", [0, 1], ids=["header", "data"])
+@pytest.mark.parametrize("address", [HOLE, LOW_END - 8, (1 << 64) - 8], ids=hex)
+def test_bad_address_in_a_table_of_three_fails_the_request(rig, packed, position, address):
+    """That shape has a path of its own."""
+    disk = rig.disk(packed=packed)
+    request = disk.prepare(Op.WRITE, 0, b"k" * SECTOR)
+    request.chain[position].address = address
+    assert disk.wait(disk.send(request, indirect=True)).status == IOERR
+    assert disk.read(0, SECTOR) == bytes(SECTOR)
+
+
+def test_three_buffers_need_not_be_header_data_and_status(rig, packed):
+    disk = rig.disk(packed=packed)
+    disk.write(0, b"k" * KIB, out_sizes=[16 + SECTOR, SECTOR], indirect=True)
+    disk.write(2, b"l" * SECTOR, out_sizes=[8, 8 + SECTOR], indirect=True)
+    assert disk.read(1, KIB, in_sizes=[SECTOR, SECTOR + 1], indirect=True) == (
+        b"k" * SECTOR + b"l" * SECTOR
+    )
+    wrong_way = disk.prepare(Op.WRITE, 0, b"m" * SECTOR)
+    wrong_way.chain[1].flags = WRITE
+    assert disk.wait(disk.send(wrong_way, indirect=True)).status == IOERR
+    assert disk.read(0, SECTOR) == b"k" * SECTOR
+
+
 def test_bad_header_fails_the_request(rig, packed):
     disk = rig.disk(packed=packed)
     unmapped, short, absent = (disk.prepare(Op.READ, read=SECTOR) for _ in range(3))
@@ -43,11 +67,12 @@ def test_bad_header_fails_the_request(rig, packed):
     disk.verify()
 
 
-def test_device_never_writes_a_read_only_buffer(rig, packed):
+@pytest.mark.parametrize("indirect", [False, True], ids=["direct", "indirect"])
+def test_device_never_writes_a_read_only_buffer(rig, packed, indirect):
     disk = rig.disk(packed=packed)
     request = disk.prepare(Op.READ, read=SECTOR)
     request.chain[1].flags = 0
-    assert disk.wait(disk.send(request)).data == UNTOUCHED * SECTOR
+    assert disk.wait(disk.send(request, indirect=indirect)).data == UNTOUCHED * SECTOR
 
 
 def test_descriptors_are_read_once(rig, packed):
@@ -97,6 +122,10 @@ BOTH = {
     "status not writable": edited(2, flags=0),
     "status empty": edited(2, length=0),
     "status unmapped": edited(2, address=HOLE),
+    "status not writable in a table": edited(2, flags=0, table=True),
+    "status empty in a table": edited(2, length=0, table=True),
+    "status unmapped in a table": edited(2, address=HOLE, table=True),
+    "writable header in a table": edited(0, flags=WRITE, table=True),
     "table unmapped": bad_table(address=HOLE),
     "table past the end of memory": bad_table(address=LOW_END - 16),
     "table empty": bad_table(length=0),
@@ -108,6 +137,7 @@ SPLIT = {
     "loop to itself": edited(2, link=2),
     "loop of empty descriptors": edited(1, link=1, length=0),
     "loop in a table": edited(2, link=2, table=True),
+    "loop of the header in a table": edited(0, link=0, table=True),
     "next out of range": edited(1, link=128),
     "next out of the table": edited(1, link=3, table=True),
     "head out of range": lambda ring, chain: ring.publish(128),
