@@ -28,7 +28,11 @@ def test_a_failure_in_a_pipeline_is_an_error(guest):
 def test_a_command_is_killed_at_its_deadline(guest):
     with pytest.raises(DeadlineError):
         guest.run("sleep 1000 | sleep 1000", timeout=0.5)
-    assert "sleep" not in guest.run("cat /proc/[0-9]*/comm", check=False).stdout
+    # The shell's end is reported at once, and its children may take a moment longer.
+    wait_until(
+        lambda: "sleep" not in guest.run("cat /proc/[0-9]*/comm", check=False).stdout,
+        "the command's children to end",
+    )
 
 
 def test_background_commands_keep_their_output_apart(guest):

@@ -87,17 +87,18 @@ static void deep_queues_leave_turns_for_a_shallow_one(void **state)
     struct guest *deep[] = {guest_start(4096), guest_start(4096), guest_start(4096)};
     struct guest *shallow = guest_start(4096);
 
-    for (int i = 0; i < 1000; i++) {
+    /* A deep queue fills a turn, so three turns are a round, in which each queue is served once. */
+    for (int i = 0; i < 3 * 500; i++) {
         for (int j = 0; j < 3; j++)
             fill_to(deep[j], ENTRIES);
         fill_to(shallow, 1);
         turn();
     }
     assert_true(shallow->served >= 500);
-    for (int j = 0; j < 3; j++) {
-        assert_in_range(deep[j]->served, 16000, 32000);
+    for (int j = 0; j < 3; j++)
+        assert_int_equal(deep[j]->served, 500 * 32);
+    for (int j = 0; j < 3; j++)
         guest_stop(deep[j]);
-    }
     guest_stop(shallow);
 }
 
@@ -109,9 +110,10 @@ static void huge_requests_get_no_more_bytes_than_small_ones(void **state)
         fill_to(huge, ENTRIES);
         fill_to(small, 64);
         turn();
-        assert_true(i == 0 || bytes_this_turn <= 8 * MIB + 32 * 4096);
+        /* A queue's first batch has not been weighed yet, and fills one of the first two turns. */
+        assert_true(i < 2 || bytes_this_turn <= 8 * MIB + 32 * 4096);
     }
-    assert_int_equal(small->served, 10000 * 32);
+    assert_int_equal(small->served, (10000 - 1) * 32);
     assert_in_range(huge->served * 8 * MIB, small->served * 4096 - 8 * MIB,
                     small->served * 4096 + 8 * MIB);
     guest_stop(huge);
