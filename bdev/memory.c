@@ -77,6 +77,8 @@ int bdev_null_create(const struct bdev_memory_options *options, struct bdev **cr
 static void copy_oldest(void)
 {
     struct bdev_io *io = bdev_io_list_pop(&copier.waiting);
+
+    ASSERT(io);
     char *data = *bdev_io_scratch(io, char *);
 
     copier.count--;
