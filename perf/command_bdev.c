@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "base/control.h"
-#include "bdev/nvme.h"
+#include "bdev/backends/nvme.h"
 #include "perf/commands.h"
 #include "perf/job.h"
 #include "perf/stack.h"

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 #include "perf/run.h"
 #include "perf/workload.h"
 

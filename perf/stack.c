@@ -3,11 +3,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "bdev/file.h"
+#include "bdev/backends/file.h"
+#include "bdev/backends/memory.h"
+#include "bdev/backends/nvme.h"
+#include "bdev/layers/split.h"
 #include "bdev/lvol.h"
-#include "bdev/memory.h"
-#include "bdev/nvme.h"
-#include "bdev/split.h"
 
 static void ignore_namespace(struct bdev *bdev)
 {

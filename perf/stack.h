@@ -1,7 +1,7 @@
 /* The bdevs that `ringway-perf bdev` builds from a SPEC. Needs the control lock. */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 #include "perf/options.h"
 
 /*

@@ -12,11 +12,11 @@
 #include "base/control.h"
 #include "base/cpumask.h"
 #include "base/log.h"
-#include "bdev/bdev.h"
-#include "bdev/file/lock.h"
+#include "bdev/backends/file/lock.h"
+#include "bdev/backends/nbd.h"
+#include "bdev/backends/rbd.h"
+#include "bdev/core/bdev.h"
 #include "bdev/jobs/job.h"
-#include "bdev/nbd.h"
-#include "bdev/rbd.h"
 #include "target/flags.h"
 #include "target/methods/bdev_raid.h"
 #include "target/methods/kinds.h"
@@ -30,8 +30,8 @@
 #include "target/stop.h"
 #include "target/supervisor.h"
 #include "target/sweeper.h"
-#include "vhost/balancer.h"
-#include "vhost/transport.h"
+#include "vhost/session/balancer.h"
+#include "vhost/transport/transport.h"
 
 #define EXIT_USAGE 2
 

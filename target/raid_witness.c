@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "bdev/raid.h"
+#include "bdev/layers/raid.h"
 
 #define PREFIX "raid-"
 

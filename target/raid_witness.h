@@ -1,6 +1,6 @@
 /*
- * Keeps the notes of `raid_witness` (bdev/raid.h) in the state folder: for each mirror that the
- * daemon has stopped, a file "raid-ID" with its generation and a newline.
+ * Keeps the notes of `raid_witness` (bdev/layers/raid.h) in the state folder: for each mirror that
+ * the daemon has stopped, a file "raid-ID" with its generation and a newline.
  */
 #pragma once
 

@@ -1,7 +1,7 @@
 #include "target/startup.h"
 
 #include "base/clock.h"
-#include "bdev/file/backing.h"
+#include "bdev/backends/file/backing.h"
 #include "target/objects/save.h"
 
 /*

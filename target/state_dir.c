@@ -7,8 +7,8 @@
 
 #include "target/raid_witness.h"
 #include "target/sweeper.h"
-#include "vhost/holder.h"
 #include "vhost/scsi/store.h"
+#include "vhost/session/holder.h"
 
 /* A killed daemon's descriptors are closed a moment after its death (target/sweeper.h). */
 #define LOCK_TRIES 150

@@ -17,7 +17,7 @@
 #include "base/clock.h"
 #include "base/event.h"
 #include "base/ties.h"
-#include "bdev/file/lock.h"
+#include "bdev/backends/file/lock.h"
 #include "target/supervisor.h"
 
 #define CRASH_CHECK_NS NS_PER_S

@@ -5,8 +5,8 @@
 
 #include "base/clock.h"
 #include "base/dma.h"
-#include "bdev/cancel.h"
-#include "bdev/extents.h"
+#include "bdev/core/cancel.h"
+#include "bdev/core/extents.h"
 
 #define TRANSFERS 8
 #define TRANSFER_BYTES (256 * KIB)

@@ -9,7 +9,7 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 #define JOBS_RUNNING_MAX 256
 #define JOBS_ENDED_KEPT 256

@@ -19,8 +19,8 @@
 #include "base/dma.h"
 #include "base/iov.h"
 #include "base/log.h"
-#include "bdev/cancel.h"
-#include "bdev/drain.h"
+#include "bdev/core/cancel.h"
+#include "bdev/core/drain.h"
 
 #define SLOTS 64
 #define SLOT_BYTES (64 * KIB)

@@ -28,7 +28,7 @@ enum replica_mode {
     REPLICA_FOLLOWING, /* the sources are the truth */
     REPLICA_RELEASED,  /* the targets are given up, and requests go to the sources alone */
     REPLICA_BOUND,     /* no write completes unless both sides have it */
-    REPLICA_HALTED,    /* every request waits, and can be cut off (bdev/cancel.h) */
+    REPLICA_HALTED,    /* every request waits, and can be cut off (bdev/core/cancel.h) */
     REPLICA_REFUSING,  /* every request fails */
 };
 

@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "bdev/cancel.h"
+#include "bdev/core/cancel.h"
 #include "bdev/lvol/internal.h"
 
 static void transfer_done(struct bdev_io *io)

@@ -1,5 +1,5 @@
 /* A volume's extents. Two layers show the same wherever they read from the same place. */
-#include "bdev/extents.h"
+#include "bdev/core/extents.h"
 
 #include <poll.h>
 

@@ -8,7 +8,7 @@
 
 #include "base/control.h"
 #include "base/log.h"
-#include "bdev/children.h"
+#include "bdev/core/children.h"
 
 struct lvol_external lvol_switching = {UINT64_MAX, .state = LVOL_SOURCE_CHECKING};
 

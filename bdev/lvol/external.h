@@ -10,8 +10,8 @@
 
 #include <semaphore.h>
 
+#include "bdev/core/pool.h"
 #include "bdev/lvol/request.h"
-#include "bdev/pool.h"
 
 /* One read of a source, for a request. */
 struct lvol_fetch {

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/dma.h"
-#include "bdev/extents.h"
+#include "bdev/core/extents.h"
 #include "bdev/jobs/copy.h"
 #include "bdev/lvol/external.h"
 

@@ -1,7 +1,7 @@
 /* Serves a request whose stretches lie in several places, with one fragment for each. */
 #include "base/iov.h"
+#include "bdev/core/pool.h"
 #include "bdev/lvol/request.h"
-#include "bdev/pool.h"
 
 /* After so many a request lets the next one have its turn. */
 #define FRAGMENTS_AT_ONCE 16

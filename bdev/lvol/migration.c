@@ -9,11 +9,11 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "bdev/backends/nbd.h"
+#include "bdev/core/private.h"
 #include "bdev/jobs/replica.h"
 #include "bdev/lvol/internal.h"
 #include "bdev/lvol/transit.h"
-#include "bdev/nbd.h"
-#include "bdev/private.h"
 
 #define WATCH_NS (10 * NS_PER_MS)
 

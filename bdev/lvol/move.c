@@ -12,8 +12,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "bdev/children.h"
-#include "bdev/drain.h"
+#include "bdev/core/children.h"
+#include "bdev/core/drain.h"
 #include "bdev/jobs/replica.h"
 #include "bdev/lvol/internal.h"
 #include "bdev/lvol/transit.h"

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "bdev/cancel.h"
+#include "bdev/core/cancel.h"
 #include "bdev/lvol/internal.h"
 
 #define LVOL_FRAGMENTS 128

@@ -76,7 +76,7 @@ void lvol_settle_soon(void);
 /* For a store that is being opened. Registers a layer that is in transit, if it is to be a bdev. */
 int lvol_publish_in_transit(struct lvol *lvol, struct error *error);
 
-/* window.c. A private bdev (bdev/private.h) onto any layer, past its filter and its limits. */
+/* window.c. A private bdev (bdev/core/private.h) onto any layer, past its filter and its limits. */
 
 struct bdev *lvol_window_open(struct lvol *lvol, struct error *error);
 /* It may be NULL. */

@@ -1,7 +1,7 @@
 /* A store and its layers in memory. bdev/lvol/internal.h has the rules for changing them. */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 #include "bdev/lvol/format.h"
 #include "bdev/lvol/map.h"
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/core/private.h"
 #include "bdev/lvol/internal.h"
 #include "bdev/lvol/transit.h"
-#include "bdev/private.h"
 
 struct window {
     struct bdev bdev;

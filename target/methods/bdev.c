@@ -1,6 +1,6 @@
 /* Methods about bdevs of any kind. */
 #include "base/clock.h"
-#include "bdev/split.h"
+#include "bdev/layers/split.h"
 #include "target/methods/bdev_raid.h"
 #include "target/methods/examine.h"
 #include "target/methods/kinds.h"

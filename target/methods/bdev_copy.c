@@ -1,7 +1,7 @@
 /* The method that copies one bdev onto another, as a job. */
 #include <stdlib.h>
 
-#include "bdev/blank.h"
+#include "bdev/core/blank.h"
 #include "bdev/jobs/copy.h"
 #include "target/methods/jobs.h"
 

@@ -1,5 +1,5 @@
 /* Methods for uring and aio bdevs. */
-#include "bdev/file.h"
+#include "bdev/backends/file.h"
 #include "target/methods/kinds.h"
 #include "target/startup.h"
 

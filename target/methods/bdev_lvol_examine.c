@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "bdev/backends/memory.h"
 #include "bdev/lvol/transit.h"
-#include "bdev/memory.h"
 #include "target/methods/bdev_lvol.h"
 #include "target/methods/examine.h"
 #include "target/nbd/import.h"

@@ -8,7 +8,7 @@
 #include "base/base64.h"
 #include "base/control.h"
 #include "base/dma.h"
-#include "bdev/extents.h"
+#include "bdev/core/extents.h"
 #include "target/methods/bdev_lvol.h"
 #include "target/methods/jobs.h"
 #include "target/nbd/import.h"

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "base/control.h"
-#include "bdev/file.h"
+#include "bdev/backends/file.h"
 #include "bdev/jobs/copy.h"
 #include "target/methods/bdev_lvol.h"
 #include "target/methods/jobs.h"

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/backends/nbd.h"
 #include "bdev/lvol/transit.h"
-#include "bdev/nbd.h"
 #include "target/methods/bdev_lvol_transit.h"
 #include "target/methods/jobs.h"
 #include "target/nbd/export.h"
-#include "vhost/blk.h"
+#include "vhost/blk/blk.h"
 
 /* The export that a volume arrives through. It serves one client, and ends with it. */
 struct receiver {

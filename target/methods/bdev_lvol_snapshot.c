@@ -1,6 +1,6 @@
 /* Methods that take snapshots, and that go back to one. */
-#include "bdev/children.h"
-#include "bdev/split.h"
+#include "bdev/core/children.h"
+#include "bdev/layers/split.h"
 #include "target/methods/bdev_lvol.h"
 
 static bool parse_wish(json_t *params, struct lvol_snapshot *wish, struct error *error)

@@ -1,7 +1,7 @@
 /* Methods for null and malloc bdevs. */
 #include <stdio.h>
 
-#include "bdev/memory.h"
+#include "bdev/backends/memory.h"
 #include "target/methods/kinds.h"
 #include "target/objects/guard.h"
 

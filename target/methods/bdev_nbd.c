@@ -1,5 +1,5 @@
 /* Methods for NBD bdevs. */
-#include "bdev/nbd.h"
+#include "bdev/backends/nbd.h"
 #include "target/methods/kinds.h"
 
 RPC_METHOD(bdev_nbd_create)

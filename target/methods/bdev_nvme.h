@@ -1,7 +1,7 @@
 /* What the files of methods for the user-space NVMe driver share. With the control lock. */
 #pragma once
 
-#include "bdev/nvme.h"
+#include "bdev/backends/nvme.h"
 #include "target/rpc/method.h"
 
 /* `names` may be NULL. */

@@ -1,7 +1,7 @@
 /* Methods for rate limits. */
 #include <string.h>
 
-#include "bdev/qos.h"
+#include "bdev/core/qos.h"
 #include "target/methods/kinds.h"
 #include "target/objects/sync.h"
 

@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-#include "bdev/children.h"
-#include "bdev/memory.h"
+#include "bdev/backends/memory.h"
+#include "bdev/core/children.h"
 #include "target/methods/jobs.h"
 #include "target/methods/kinds.h"
 #include "target/objects/sync.h"

@@ -1,7 +1,7 @@
 /* What the rest of the daemon needs of RAID arrays. With the control lock. */
 #pragma once
 
-#include "bdev/raid.h"
+#include "bdev/layers/raid.h"
 #include "target/rpc/method.h"
 
 /* These append the calls that would make an array again, as in target/methods/kinds.h. */

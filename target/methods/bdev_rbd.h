@@ -1,7 +1,7 @@
 /* What the methods for RBD bdevs and for their clusters share. With the control lock. */
 #pragma once
 
-#include "bdev/rbd.h"
+#include "bdev/backends/rbd.h"
 #include "target/methods/kinds.h"
 
 /* From a call's parameters: those of a registered cluster that it names, or else its own. */

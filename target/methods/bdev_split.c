@@ -6,7 +6,7 @@
 
 #include "base/control.h"
 #include "base/log.h"
-#include "bdev/split.h"
+#include "bdev/layers/split.h"
 #include "target/methods/kinds.h"
 #include "target/objects/restore.h"
 #include "target/objects/sync.h"

@@ -1,5 +1,5 @@
 /* Methods for NVMe passthrough bdevs. */
-#include "bdev/nvme.h"
+#include "bdev/backends/nvme.h"
 #include "target/methods/kinds.h"
 
 RPC_METHOD(bdev_uring_cmd_create)

@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 /* Opens the bdev's store, if it has one and may be looked at. A failure is logged. */
 void examine_new_bdev(struct bdev *bdev);

@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "target/methods/kinds.h"
 #include "target/startup.h"
-#include "vhost/placement.h"
+#include "vhost/ring/placement.h"
 
 /* The release of SPDK whose interface this one follows. Scripts choose parameters by it. */
 #define SPDK_MAJOR 26

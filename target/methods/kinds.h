@@ -4,9 +4,9 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 #include "target/rpc/method.h"
-#include "vhost/controller.h"
+#include "vhost/session/controller.h"
 
 struct bdev_kind {
     const struct bdev_ops *ops;

@@ -4,8 +4,8 @@
 #include "base/cpumask.h"
 #include "target/methods/kinds.h"
 #include "target/objects/save.h"
-#include "vhost/admission.h"
-#include "vhost/holder.h"
+#include "vhost/session/admission.h"
+#include "vhost/session/holder.h"
 
 static struct controller_kind *kinds;
 

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "target/methods/kinds.h"
-#include "vhost/blk.h"
+#include "vhost/blk/blk.h"
 
 #define TRANSPORT "vhost_user_blk"
 

@@ -1,7 +1,7 @@
 /* Methods about which reactor serves which queue. */
 #include "base/clock.h"
 #include "target/methods/kinds.h"
-#include "vhost/balancer.h"
+#include "vhost/session/balancer.h"
 
 #define PERIOD_MIN_MS 10
 #define LOCKED_PATIENCE_NS (500 * NS_PER_MS)

@@ -1,7 +1,7 @@
 /* Methods for SCSI controllers. */
 #include "target/methods/kinds.h"
 #include "target/objects/guard.h"
-#include "vhost/scsi_controller.h"
+#include "vhost/scsi/virtio/controller.h"
 
 static struct vhost_scsi *find_scsi(const char *name, struct error *error)
 {

@@ -6,8 +6,8 @@
 
 #include "base/dma.h"
 #include "base/log.h"
-#include "bdev/cancel.h"
-#include "bdev/qos.h"
+#include "bdev/core/cancel.h"
+#include "bdev/core/qos.h"
 
 #define STACK_BYTES (256 * KIB)
 /* Of all connections, beyond the first of each. That one is enough for a client to get on. */

@@ -8,8 +8,8 @@
 
 #include "base/control.h"
 #include "base/log.h"
-#include "bdev/cancel.h"
-#include "bdev/extents.h"
+#include "bdev/core/cancel.h"
+#include "bdev/core/extents.h"
 #include "target/nbd/connection.h"
 
 #define STACK_BYTES (512 * KIB)

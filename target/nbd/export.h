@@ -9,8 +9,8 @@
 #include <pthread.h>
 
 #include "base/socket.h"
-#include "bdev/bdev.h"
-#include "vhost/access.h"
+#include "bdev/core/bdev.h"
+#include "vhost/session/access.h"
 
 #define NBD_EXPORTS_MAX 256
 #define NBD_CONNECTIONS_MAX 16 /* to one export */

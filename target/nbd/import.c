@@ -6,7 +6,7 @@
 
 #include "base/control.h"
 #include "base/log.h"
-#include "bdev/extents.h"
+#include "bdev/core/extents.h"
 #include "bdev/lvol/transit.h"
 
 struct import {

@@ -1,5 +1,5 @@
 /* The protocol's "transmission phase": checks a request, serves it in pieces, and replies. */
-#include "bdev/extents.h"
+#include "bdev/core/extents.h"
 #include "target/nbd/connection.h"
 
 /* Of a trim or a write-zeroes. Revoking an export waits for one piece. */

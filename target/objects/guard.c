@@ -5,8 +5,8 @@
 
 #include "base/control.h"
 #include "base/log.h"
-#include "bdev/raid.h"
-#include "bdev/split.h"
+#include "bdev/layers/raid.h"
+#include "bdev/layers/split.h"
 #include "target/methods/bdev_lvol.h"
 #include "target/objects/restore.h"
 #include "target/objects/save.h"

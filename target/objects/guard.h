@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 #include "target/objects/record.h"
 
 /* Refuses a call that would take or free what a missing record names. */

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 
 #include "base/log.h"
-#include "bdev/bdev.h"
-#include "bdev/file/identity.h"
-#include "bdev/file/sysfs.h"
+#include "bdev/backends/file/identity.h"
+#include "bdev/backends/file/sysfs.h"
+#include "bdev/core/bdev.h"
 #include "target/objects/sync.h"
 #include "target/rpc/task.h"
 

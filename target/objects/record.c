@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 /* A state file can describe a cycle. */
 #define CHAIN_MAX (4 * BDEV_HEIGHTS)

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/events.h"
 #include "base/log.h"
-#include "bdev/file/backing.h"
+#include "bdev/backends/file/backing.h"
 #include "bdev/lvol/transit.h"
 #include "target/methods/examine.h"
 #include "target/methods/kinds.h"

@@ -11,8 +11,8 @@
 #include "target/objects/guard.h"
 #include "target/objects/restore.h"
 #include "target/objects/save.h"
-#include "vhost/blk.h"
-#include "vhost/scsi_controller.h"
+#include "vhost/blk/blk.h"
+#include "vhost/scsi/virtio/controller.h"
 
 bool saving_state;
 

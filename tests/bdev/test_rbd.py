@@ -132,7 +132,7 @@ def test_a_host_without_the_libraries_runs_all_else(start_rig, silent, tmp_path)
 
 
 def test_a_build_without_the_headers_says_so(start_rig, silent, tmp_path):
-    """It is linked from the test build's objects, but for those of bdev/rbd/."""
+    """It is linked from the test build's objects, but for those of bdev/backends/rbd/."""
     objects = ROOT / "build" / "asan" / "obj"
     subprocess.run(["cp", "-a", objects, tmp_path], check=True)
     for stale in (tmp_path / "obj" / "bdev" / "rbd").iterdir():

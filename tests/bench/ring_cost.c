@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/memory.h"
-#include "vhost/blk.h"
-#include "vhost/poller.h"
-#include "vhost/scsi_controller.h"
+#include "bdev/backends/memory.h"
+#include "vhost/blk/blk.h"
+#include "vhost/ring/poller.h"
+#include "vhost/scsi/virtio/controller.h"
 
 #define RING_SIZE 128
 #define VMS_MAX 256

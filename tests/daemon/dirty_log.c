@@ -1,5 +1,5 @@
 /* Lets a test turn dirty logging off, to show that the migration test notices. */
-#include "vhost/dirty_log.h"
+#include "vhost/ring/dirty_log.h"
 
 #include "target/rpc/method.h"
 

@@ -13,8 +13,8 @@
 
 #include "tests/fuzz/support/drive.h"
 #include "tests/fuzz/support/fuzz.h"
-#include "vhost/blk.h"
-#include "vhost/scsi_controller.h"
+#include "vhost/blk/blk.h"
+#include "vhost/scsi/virtio/controller.h"
 #include "vhost/transport/own/connection.h"
 
 #define SENDS_MAX 100

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "base/host_id.h"
-#include "bdev/memory.h"
-#include "bdev/raid/format.h"
+#include "bdev/backends/memory.h"
+#include "bdev/layers/raid/format.h"
 #include "tests/fuzz/support/fuzz.h"
 
 #define LEG_BYTES (256 * KIB)

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/crc32c.h"
-#include "bdev/memory.h"
+#include "bdev/backends/memory.h"
 #include "tests/fuzz/support/fuzz.h"
 #include "vhost/scsi/reservation.h"
 #include "vhost/scsi/store.h"

@@ -1,8 +1,8 @@
 /* virtio-scsi's three kinds of queue, and SCSI commands from two initiators to a shared disk. */
-#include "bdev/memory.h"
+#include "bdev/backends/memory.h"
 #include "tests/fuzz/support/drive.h"
 #include "tests/fuzz/support/guest.h"
-#include "vhost/scsi_controller.h"
+#include "vhost/scsi/virtio/controller.h"
 
 #define REQUEST_QUEUE 2
 

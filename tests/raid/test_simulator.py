@@ -8,7 +8,7 @@ import pytest
 
 from support.daemon import BUILD, ROOT, SANITIZER_ENV, built
 
-BARRIERS = re.findall(r"MIRROR_BARRIER_(\w+),", (ROOT / "bdev/raid/mirror.h").read_text())
+BARRIERS = re.findall(r"MIRROR_BARRIER_(\w+),", (ROOT / "bdev/layers/raid/mirror.h").read_text())
 
 
 def simulate(*args):

@@ -6,11 +6,11 @@
 
 #include "base/clock.h"
 #include "base/control.h"
-#include "bdev/children.h"
-#include "bdev/drain.h"
-#include "bdev/pool.h"
-#include "bdev/qos.h"
-#include "bdev/split.h"
+#include "bdev/core/children.h"
+#include "bdev/core/drain.h"
+#include "bdev/core/pool.h"
+#include "bdev/core/qos.h"
+#include "bdev/layers/split.h"
 
 #define REQUESTS 1000
 

@@ -3,8 +3,8 @@
 
 #include <unistd.h>
 
-#include "bdev/file/fabrics.h"
-#include "bdev/file/identity.h"
+#include "bdev/backends/file/fabrics.h"
+#include "bdev/backends/file/identity.h"
 
 #define EUI "eui.0025385a00000001"
 

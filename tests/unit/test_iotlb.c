@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
 #include "tests/unit/support/unit.h"
-#include "vhost/iotlb.h"
+#include "vhost/ring/iotlb.h"
 
 #define ADDRESSES 64
 

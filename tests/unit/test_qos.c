@@ -4,9 +4,9 @@
 #include <stdio.h>
 
 #include "base/clock.h"
-#include "bdev/memory.h"
-#include "bdev/qos.h"
-#include "bdev/split.h"
+#include "bdev/backends/memory.h"
+#include "bdev/core/qos.h"
+#include "bdev/layers/split.h"
 
 #define DEPTH_MAX 128
 #define assert_near(value, expected, slack)                                                        \

@@ -8,7 +8,7 @@
 #include <signal.h>
 #include <string.h>
 
-#include "vhost/ring.h"
+#include "vhost/ring/ring.h"
 
 #define ENTRIES 8
 #define CHAIN_MAX 3

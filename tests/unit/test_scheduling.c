@@ -9,9 +9,9 @@
 
 #include "base/clock.h"
 #include "base/numa.h"
-#include "bdev/memory.h"
-#include "vhost/placement.h"
-#include "vhost/poller.h"
+#include "bdev/backends/memory.h"
+#include "vhost/ring/placement.h"
+#include "vhost/ring/poller.h"
 
 #define ENTRIES 1024
 

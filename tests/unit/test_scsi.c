@@ -1,7 +1,7 @@
 /* The SCSI emulation on a RAM disk, with no transport. */
 #include "tests/unit/support/unit.h"
 
-#include "bdev/memory.h"
+#include "bdev/backends/memory.h"
 #include "vhost/scsi/scsi.h"
 #include "vhost/scsi/wire.h"
 

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "bdev/qos.h"
-#include "bdev/split.h"
+#include "bdev/core/qos.h"
+#include "bdev/layers/split.h"
 
 #define DISKS 40
 #define DEPTH_MAX 1024

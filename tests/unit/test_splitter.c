@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "base/iov.h"
-#include "bdev/bdev.h"
-#include "bdev/cancel.h"
-#include "bdev/split.h"
-#include "bdev/splitter.h"
+#include "bdev/core/bdev.h"
+#include "bdev/core/cancel.h"
+#include "bdev/core/splitter.h"
+#include "bdev/layers/split.h"
 
 #define DISK_BYTES (2 * MIB)
 #define SEGMENTS_MAX 300

@@ -4,7 +4,7 @@
  * look for that now and then, and release those too.
  */
 #include "base/clock.h"
-#include "bdev/qos.h"
+#include "bdev/core/qos.h"
 #include "vhost/scsi/disk.h"
 
 #define WATCH_NS (10 * NS_PER_MS)

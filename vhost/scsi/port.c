@@ -7,7 +7,7 @@
 #include "base/control.h"
 #include "base/dma.h"
 #include "base/log.h"
-#include "bdev/cancel.h"
+#include "bdev/core/cancel.h"
 #include "vhost/scsi/barrier.h"
 #include "vhost/scsi/store.h"
 

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 #define SCSI_TARGETS 255
 #define SCSI_LUNS 256
@@ -120,7 +120,8 @@ struct scsi_barrier {
 struct scsi_result {
     uint32_t transferred; /* bytes of the buffers that were used */
     uint8_t response, status, sense_bytes;
-    bool cancelled; /* it failed only since it was cut off (bdev/cancel.h), and may run again */
+    bool
+        cancelled; /* it failed only since it was cut off (bdev/core/cancel.h), and may run again */
 };
 
 struct scsi_command {

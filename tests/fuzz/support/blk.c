@@ -1,4 +1,4 @@
-#include "vhost/blk.h"
+#include "vhost/blk/blk.h"
 
 #include "tests/fuzz/support/drive.h"
 #include "tests/fuzz/support/guest.h"

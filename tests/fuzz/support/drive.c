@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/iov.h"
-#include "bdev/split.h"
+#include "bdev/layers/split.h"
 #include "tests/fuzz/support/fuzz.h"
 
 struct drive drive;

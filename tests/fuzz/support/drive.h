@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 #define DRIVE_BYTES (768 * KIB)
 

@@ -1,7 +1,7 @@
 /* A correct driver for either kind of ring. It checks that each request comes back just once. */
 #pragma once
 
-#include "vhost/ring.h"
+#include "vhost/ring/ring.h"
 
 #define DRIVER_SIZE_MAX 64
 #define DRIVER_CHAIN_MAX 16

@@ -8,8 +8,8 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "bdev/qos.h"
-#include "vhost/controller.h"
+#include "bdev/core/qos.h"
+#include "vhost/session/controller.h"
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "tests/fuzz/support/fuzz.h"
-#include "vhost/controller.h"
+#include "vhost/session/controller.h"
 
 #define GUEST_QUEUES_MAX 4
 

@@ -6,15 +6,15 @@
 #include <unistd.h>
 
 #include "base/control.h"
-#include "bdev/file.h"
-#include "bdev/file/backing.h"
+#include "bdev/backends/file.h"
+#include "bdev/backends/file/backing.h"
+#include "bdev/layers/raid.h"
+#include "bdev/layers/split.h"
 #include "bdev/lvol.h"
-#include "bdev/raid.h"
-#include "bdev/split.h"
 #include "target/methods/kinds.h"
 #include "target/objects/save.h"
 #include "tests/fuzz/support/fuzz.h"
-#include "vhost/balancer.h"
+#include "vhost/session/balancer.h"
 
 #define DISK_BYTES (4 * MIB)
 

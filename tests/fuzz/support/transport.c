@@ -1,6 +1,6 @@
 /* Stands in for vhost/transport/own/transport.c: controllers get no sockets, and no thread starts.
  */
-#include "vhost/transport.h"
+#include "vhost/transport/transport.h"
 
 const struct transport_traits transport_traits = {
     .name = "own",

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 #define DRIVE_BYTES_MAX (768 * KIB)
 #define POISON 0xdb

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/iov.h"
-#include "bdev/raid/format.h"
+#include "bdev/layers/raid/format.h"
 #include "tests/unit/support/unit.h"
 
 #define PENDING_MAX 512

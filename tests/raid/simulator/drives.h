@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 #define DRIVES 4
 #define SECTOR 512

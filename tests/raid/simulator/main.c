@@ -19,7 +19,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "bdev/raid/mirror.h"
+#include "bdev/layers/raid/mirror.h"
 #include "tests/raid/simulator/guest.h"
 
 #define EXIT_USAGE 2
@@ -40,7 +40,7 @@ static struct {
 static struct raid_settings settings;
 static char names[DRIVES][2];
 
-/* These replace bdev/raid/barrier.c and base/log.c. */
+/* These replace bdev/layers/raid/barrier.c and base/log.c. */
 bool mirror_needs_barrier(enum mirror_barrier barrier)
 {
     return (int)barrier != left_out;

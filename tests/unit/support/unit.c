@@ -1,6 +1,6 @@
 #include "tests/unit/support/unit.h"
 
-#include "bdev/bdev.h"
+#include "bdev/core/bdev.h"
 
 uint64_t fake_now;
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "vhost/message.h"
+#include "vhost/session/message.h"
 
 #if RTE_VERSION < RTE_VERSION_NUM(23, 7, 0, 0)
 #define rte_vhost_backend_config_change rte_vhost_slave_config_change

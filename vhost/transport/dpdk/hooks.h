@@ -7,7 +7,7 @@
 
 #include <rte_vhost.h>
 
-#include "vhost/session.h"
+#include "vhost/session/session.h"
 
 /* All but `session` and `has_channel` belong to the library's thread. */
 struct connection {

@@ -2,12 +2,12 @@
  * The transport on librte_vhost, through its public interface alone. The library has one thread for
  * all connections, trusts their front ends, and does not show their sockets.
  */
-#include "vhost/transport.h"
+#include "vhost/transport/transport.h"
 
 #include <string.h>
 #include <unistd.h>
 
-#include "vhost/admission.h"
+#include "vhost/session/admission.h"
 #include "vhost/transport/dpdk/environment.h"
 #include "vhost/transport/dpdk/hooks.h"
 

@@ -6,8 +6,8 @@
 #include <sys/eventfd.h>
 
 #include "base/log.h"
-#include "vhost/admission.h"
-#include "vhost/message.h"
+#include "vhost/session/admission.h"
+#include "vhost/session/message.h"
 #include "vhost/transport/own/wire.h"
 
 #define IOTLB_PAYLOAD_BYTES 32

@@ -1,7 +1,7 @@
 /* A session and its sockets: the front end's requests, and ours on the back-end channel. */
 #pragma once
 
-#include "vhost/session.h"
+#include "vhost/session/session.h"
 
 /* One thread at a time serves it. */
 struct connection {

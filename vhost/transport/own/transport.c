@@ -1,5 +1,5 @@
 /* Ringway's own transport: the sockets that controllers listen on, or connect to. */
-#include "vhost/transport.h"
+#include "vhost/transport/transport.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "vhost/admission.h"
+#include "vhost/session/admission.h"
 #include "vhost/transport/own/workers.h"
 
 #define ENDPOINTS_MAX 4096

@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "vhost/protocol.h"
+#include "vhost/ring/protocol.h"
 
 /* For the rest of a message that has begun, and for room to send one. */
 #define WIRE_DEADLINE_NS NS_PER_S

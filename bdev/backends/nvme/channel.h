@@ -1,0 +1,35 @@
+/* The I/O path of the user-space driver's bdevs. For bdev/backends/nvme/ only. */
+#pragma once
+
+#include "bdev/backends/nvme/namespace.h"
+#include "bdev/backends/nvme/staging.h"
+
+/* One reactor's use of one drive. */
+struct nvme_channel {
+    struct poller poller;
+    struct nvme_queue *queue;
+    struct backlog backlog;
+    bool may_pin;
+    uint64_t next_ask_ticks;
+    uint64_t copies; /* other threads may load it */
+    struct staging staging;
+} CACHE_ALIGNED;
+
+struct nvme_bdev {
+    struct namespace_bdev disk;
+    struct nvme_channel *channels;
+    const struct nvme_namespace *ns;
+    const struct nvme_drive *drive;
+};
+
+static inline struct nvme_bdev *nvme_bdev_of(const struct bdev *bdev)
+{
+    return container_of(bdev, struct nvme_bdev, disk.bdev);
+}
+
+/* With the control lock. `may_pin` needs dma_pinning_begin(). NULL when memory is short. */
+struct nvme_channel *nvme_channels_start(struct nvme_controller *controller, bool may_pin);
+void nvme_channels_stop(struct nvme_channel *channels);
+
+/* On a reactor. */
+void nvme_channel_submit(struct bdev *bdev, struct bdev_io *io);

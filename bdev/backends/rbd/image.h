@@ -1,0 +1,50 @@
+/* An open image. All of this is for its disk's thread, and may block for as long as an outage. */
+#pragma once
+
+#include "bdev/backends/rbd.h"
+#include "bdev/core/remote.h"
+
+/* What Ceph answers a connection that it has blocklisted. */
+#define EBLOCKLISTED ESHUTDOWN
+
+struct image {
+    /* Set by the disk. */
+    const struct rbd_options *options;
+    const bool *closing; /* any thread may set it: the image is no longer wanted */
+
+    const char *stage; /* what it is waiting for while it opens. Any thread may read it */
+    struct cluster *cluster;
+    void *pool, *handle;
+    char header[96]; /* the object that describes it, whose name is unique */
+
+    /* See bdev/backends/rbd/lock.h. */
+    char cookie[160];
+    bool has_open_lock, has_turn;
+    LIST_ENTRY(image) link;
+};
+
+/* Opens and locks it, and fences whoever had it before. On failure, nothing is left to close. */
+int image_open(struct image *image, uint64_t *size, struct error *error);
+/*
+ * After -EBLOCKLISTED, with no I/O under way: opens it again on a new connection. -ESTALE says
+ * that the image has been taken from us, or the turn if it was ours and is needed. After any other
+ * failure, this may be tried again.
+ */
+int image_reopen(struct image *image, bool needs_turn, struct error *error);
+/* With no I/O under way. */
+void image_close(struct image *image);
+
+/* For a shared image, which only the holder of its turn may use. -EBUSY: another daemon has it. */
+int image_take_turn(struct image *image, struct error *error);
+/* With no I/O under way. */
+void image_yield_turn(struct image *image);
+
+/* Whether the cluster answers. */
+int image_ping(struct image *image, struct error *error);
+/* Makes it at least *size bytes long, and sets *size to its length. */
+int image_grow(struct image *image, uint64_t *size, struct error *error);
+
+/* io->ended() follows on any thread, perhaps inside this call, and image_finish() is then due. */
+void image_submit(struct image *image, struct remote_io *io);
+/* Returns 0 or a negative errno. */
+int image_finish(struct remote_io *io);

@@ -1,0 +1,7 @@
+/* For calls that would overwrite a whole bdev. With the control lock, and a claim on its stack. */
+#pragma once
+
+#include "bdev/core/bdev.h"
+
+/* Refuses, with the reason "holds_data", unless both of its ends read as zeros. */
+int bdev_check_blank(struct bdev *bdev, struct error *error);

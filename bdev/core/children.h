@@ -1,0 +1,33 @@
+/*
+ * The edges of the graph of bdevs. A layer's `base` is its first child, and it may have any number
+ * of others. Claims, health, the check for connected VMs, and what a killed daemon's VMs wait for
+ * all follow the edges. An edge opens nothing: the parent also has a struct bdev_user on the child.
+ *
+ * Every function here needs the control lock, and one that changes edges needs claims on both ends.
+ */
+#pragma once
+
+#include "bdev/core/bdev.h"
+
+#define bdev_foreach_child(edge, bdev) TAILQ_FOREACH (edge, &(bdev)->children, child_link)
+#define bdev_foreach_parent(edge, bdev) TAILQ_FOREACH (edge, &(bdev)->parents, parent_link)
+
+/* Whether `bdev` is `lower`, or is built on it. */
+bool bdev_is_on(const struct bdev *bdev, const struct bdev *lower);
+/* Refuses a cycle, and a stack that would be too tall. `parent` is NULL if it is yet to be made. */
+int bdev_check_child(const struct bdev *parent, const struct bdev *child, struct error *error);
+/* Both are registered, and have passed that check. The edge goes when either is removed. */
+void bdev_add_child(struct bdev *parent, struct bdev *child);
+/* It does nothing if there is no such edge. */
+void bdev_drop_child(struct bdev *parent, struct bdev *child);
+
+/* For bdev/. */
+
+void bdev_edges_attach(struct bdev *bdev);
+void bdev_edges_detach(struct bdev *bdev);
+/* Makes the parents of `old` parents of `successor`. */
+void bdev_edges_move(struct bdev *old, struct bdev *successor);
+/* Claims every lowest bdev that any path of edges, up or down, joins with this one. */
+int bdev_claim_lowest(struct bdev *bdev, struct error *error);
+/* Renews what the user's VMs wait for after a kill (base/ties.h). A closed user has nothing. */
+void bdev_user_tie(struct bdev_user *user);

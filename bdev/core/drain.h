@@ -1,0 +1,49 @@
+/*
+ * Changing a bdev under load: drain it, and then put a filter on it, or replace it with another.
+ * Its users notice only a pause. A bdev that is not drained and has no filter pays nothing for
+ * this.
+ *
+ * These need the control lock, and a claim on the stack of each bdev, unless they say otherwise.
+ */
+#pragma once
+
+#include "bdev/core/bdev.h"
+
+/*
+ * Holds new requests back, the daemon's own too, and waits for those in flight, with the lock given
+ * up. It does not wait for throttled ones. With -ETIMEDOUT the bdev has been resumed.
+ */
+int bdev_drain(struct bdev *bdev, uint64_t timeout_ns, struct error *error);
+/* The same for several at once, none of which is on another. It drains all of them, or none. */
+int bdev_drain_all(struct bdev *const *group, unsigned count, uint64_t timeout_ns,
+                   struct error *error);
+void bdev_resume(struct bdev *bdev);
+
+struct bdev_filter {
+    /*
+     * On a reactor. Gets each request after its range check and its rate limits, and before the
+     * splitter. It ends in bdev_complete() or bdev_pass(), now or later, and may use one frame
+     * (bdev_on_return()). To other bdevs it sends child requests only (bdev/core/pool.h).
+     */
+    void (*submit)(struct bdev_filter *filter, struct bdev_io *io);
+};
+
+/* The bdev is drained. NULL takes the filter off, which may then be freed. */
+void bdev_set_filter(struct bdev *bdev, struct bdev_filter *filter);
+/* Takes off a filter that holds no request and passes all on. It needs no drain, and no claim. */
+void bdev_clear_filter(struct bdev *bdev);
+/* On a reactor, for a filter: passes a request on to the bdev itself. */
+void bdev_pass(struct bdev *bdev, struct bdev_io *io);
+
+/* Whether bdev_replace() would work: `successor` is unused and like `old`, whose users can follow.
+ */
+int bdev_check_replace(const struct bdev *old, const struct bdev *successor, struct error *error);
+/*
+ * Gives `successor` the users, the layers, the rate limits and the statistics of `old`, which is
+ * drained, and then the requests that were held. Onlookers stay. Afterwards `old` is resumed and
+ * unused, with no filter. It never gives the lock up.
+ */
+void bdev_replace(struct bdev *old, struct bdev *successor);
+
+/* For bdev/. On a reactor: takes a request that has passed the limits of a `diverted` bdev. */
+void bdev_divert(struct bdev *bdev, struct bdev_io *io);

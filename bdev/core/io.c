@@ -1,0 +1,323 @@
+/* The one place where requests are checked and counted between layers. */
+#include "bdev/core/io.h"
+
+#include <stdlib.h>
+
+#include "bdev/core/drain.h"
+#include "bdev/core/pool.h"
+#include "bdev/core/qos/gate.h"
+#include "bdev/core/qos/share.h"
+#include "bdev/core/splitter.h"
+
+#define RELAY_SLOTS 256
+
+/* Carries a request on into `bdev`, with a fresh stack of frames. */
+struct relay {
+    struct bdev_pool pool;
+    struct bdev *bdev;
+};
+
+struct relayed {
+    struct bdev_io io;
+    struct bdev_pool *pool;
+};
+
+/*
+ * Ended requests wait here for the completion phase. So a callback never runs inside a submit,
+ * and one reading of the clock serves a batch.
+ */
+static __thread struct {
+    struct poller poller;
+    struct bdev_io *first, **end;
+} ended;
+
+__thread struct bdev_link bdev_flight;
+static const struct bdev_link *flights[REACTORS_MAX];
+
+bool bdev_io_any_in_flight(unsigned reactor_index)
+{
+    return load_relaxed(&flights[reactor_index]->next) != flights[reactor_index];
+}
+
+const char *bdev_op_name(enum bdev_op op)
+{
+    static const char *const names[BDEV_OPS] = {"read", "write", "flush", "discard",
+                                                "write_zeroes"};
+
+    return names[op];
+}
+
+void bdev_complete(struct bdev_io *io, int status)
+{
+    io->status = status;
+    io->next = NULL;
+    *ended.end = io;
+    ended.end = &io->next;
+}
+
+void bdev_complete_cancelled(struct bdev_io *io)
+{
+    /* It no longer waits at any door, and so counts as in flight until it has gone back up. */
+    io->released_ticks = 0;
+    bdev_complete(io, -ECANCELED);
+}
+
+static ALWAYS_INLINE void admit(struct bdev *bdev, struct bdev_io *io)
+{
+    if (bdev->has_limits && unlikely(!splitter_fits(bdev, io)))
+        splitter_submit(bdev, io);
+    else
+        bdev->ops->submit(bdev, io);
+}
+
+void bdev_pass(struct bdev *bdev, struct bdev_io *io)
+{
+    admit(bdev, io);
+}
+
+/*
+ * A volume's request passes the limits of all bdevs under it before its cluster is looked up. A
+ * store waits for the requests that it has passed down, so no limit may hold those back.
+ */
+static __attribute__((noinline)) void pay(struct bdev *bdev, const struct bdev *next,
+                                          struct bdev_io *io)
+{
+    for (; next; next = bdev->on_volume ? load_acquire(&next->base) : NULL) {
+        struct bdev_qos *qos = load_acquire(&next->qos);
+
+        if (qos) {
+            gate_submit(&qos->gates[reactor_self->index], bdev, io);
+            return;
+        }
+    }
+    io->paid |= bdev->on_volume;
+    if (unlikely(load_acquire(&bdev->diverted)))
+        bdev_divert(bdev, io);
+    else if (io->depth > 1 || !io->is_whole || !bdev->shares_drive || share_admit(bdev, io))
+        admit(bdev, io);
+}
+
+void bdev_io_admitted(struct bdev *bdev, const struct bdev *passed, struct bdev_io *io)
+{
+    pay(bdev, bdev->on_volume ? load_acquire(&passed->base) : NULL, io);
+}
+
+static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io, unsigned depth)
+{
+    uint64_t size = bdev_size(bdev);
+
+    io->depth = depth + 1;
+    io->frames[depth] = (struct bdev_frame){NULL, &bdev->stats[reactor_self->index]};
+
+    if (unlikely(!range_fits(io->offset, io->length, size) ||
+                 ((io->offset | io->length) & (bdev->block_size - 1))))
+        bdev_complete(io, -ERANGE);
+    else if (unlikely(bdev->read_only) && io->op != BDEV_READ)
+        bdev_complete(io, io->op == BDEV_FLUSH ? 0 : -EROFS);
+    else if (unlikely(io->length == 0) && io->op != BDEV_FLUSH)
+        bdev_complete(io, 0);
+    else if (likely(!load_relaxed(&bdev->qos) && !load_relaxed(&bdev->off_quick_path)))
+        admit(bdev, io);
+    else
+        pay(bdev, io->paid ? NULL : bdev, io);
+}
+
+void bdev_submit(struct bdev *bdev, struct bdev_io *io)
+{
+    io->start_ticks = reactor_self->now;
+    io->paid = false;
+    io->is_whole = true;
+    bdev_io_take_off(io);
+    enter(bdev, io, 0);
+}
+
+bool bdev_child_mark(struct bdev_io *child, void *parent)
+{
+    if (parent && child->op == BDEV_WRITE_ZEROES)
+        ((struct bdev_io *)parent)->zeros_written += child->zeros_written;
+    return true;
+}
+
+void bdev_submit_child(struct bdev *bdev, struct bdev_io *child)
+{
+    child->start_ticks = reactor_self->now;
+    bdev_io_take_off(child);
+    enter(bdev, child, 1);
+}
+
+static void relayed_done(struct bdev_io *io)
+{
+    struct relayed *relayed = container_of(io, struct relayed, io);
+
+    bdev_complete(io->frames[0].context, io->status);
+    bdev_pool_give(relayed->pool, relayed);
+}
+
+static void start_relayed(struct bdev_pool *pool, struct bdev_io *io, void *slot)
+{
+    struct relayed *relayed = slot;
+
+    relayed->pool = pool;
+    bdev_child_init(&relayed->io, io, relayed_done);
+    bdev_submit_child(container_of(pool, struct relay, pool)->bdev, &relayed->io);
+}
+
+static COLD void relay(struct bdev *bdev, struct bdev_io *io)
+{
+    struct bdev_pool *pool = load_acquire(&bdev->relay);
+
+    ASSERT(pool);
+
+    void *slot = bdev_pool_take(pool, io);
+    if (slot)
+        start_relayed(pool, io, slot);
+}
+
+void bdev_relay_attach(struct bdev *bdev)
+{
+    /* The request may be a child, whose first frame names its parent. */
+    if (bdev->relay || 1 + (bdev->levels_above + 1) * BDEV_FRAMES_EACH <= BDEV_IO_FRAMES)
+        return;
+
+    struct relay *relay = must_alloc(sizeof(*relay));
+    *relay = (struct relay){{start_relayed}, bdev};
+    bdev_pool_init(&relay->pool, sizeof(struct relayed), RELAY_SLOTS);
+    store_release(&bdev->relay, &relay->pool);
+}
+
+void bdev_relay_detach(struct bdev *bdev)
+{
+    if (bdev->relay)
+        bdev_pool_free(bdev->relay);
+    free(bdev->relay);
+    bdev->relay = NULL;
+}
+
+void bdev_forward(struct bdev *base, struct bdev_io *io)
+{
+    if (unlikely(io->depth > BDEV_IO_FRAMES - BDEV_FRAMES_EACH))
+        relay(base, io);
+    else
+        enter(base, io, io->depth);
+}
+
+static ALWAYS_INLINE void count_and_settle(struct bdev_stats *stats, const struct bdev_io *io,
+                                           const struct bdev_latency *latency)
+{
+    bdev_stats_count(stats, io, latency);
+    if (unlikely(io->flags & BDEV_PART_PAID) && stats->gate)
+        gate_settle(stats->gate, io);
+}
+
+static ALWAYS_INLINE void unwind(struct bdev_io *io, const struct bdev_latency *latency)
+{
+    while (io->depth) {
+        const struct bdev_frame *frame = &io->frames[--io->depth];
+
+        if (likely(!frame->function))
+            count_and_settle(frame->context, io, latency);
+        else if (!frame->function(io, frame->context))
+            return;
+    }
+
+    struct bdev_link flight = io->flight;
+    flight.next->previous = flight.previous;
+    store_relaxed(&flight.previous->next, flight.next);
+    io->done(io);
+}
+
+static unsigned run_completions(struct poller *poller)
+{
+    struct bdev_io *io = ended.first;
+    unsigned count = 0;
+
+    if (!io)
+        return 0;
+    /* What ends during these callbacks waits for the next turn, which bounds this one. */
+    ended.first = NULL;
+    ended.end = &ended.first;
+
+    /* Requests that began in one turn share their start, and so the search for its bucket. */
+    uint64_t now = reactor_update_now(reactor_self);
+    struct bdev_latency latency = {0};
+    for (; io; count++) {
+        struct bdev_io *next = io->next;
+        uint64_t ticks = now - io->start_ticks;
+
+        if (ticks != latency.ticks)
+            latency = (struct bdev_latency){ticks, histogram_bucket(ticks)};
+        unwind(io, &latency);
+        io = next;
+    }
+    return count;
+}
+
+static uint64_t prepare_sleep(struct poller *poller)
+{
+    return ended.first ? 0 : SLEEP_FOREVER;
+}
+
+static void start_here(void *unused)
+{
+    ended.poller = (struct poller){.poll = run_completions, .prepare_sleep = prepare_sleep};
+    ended.end = &ended.first;
+    bdev_flight = (struct bdev_link){&bdev_flight, &bdev_flight};
+    flights[reactor_self->index] = &bdev_flight;
+    reactor_add_poller(reactor_self, POLL_COMPLETE, &ended.poller);
+}
+
+static void stop_here(void *unused)
+{
+    ASSERT(!ended.first);
+    reactor_remove_poller(reactor_self, &ended.poller);
+}
+
+void bdev_io_start(void)
+{
+    for (unsigned i = 0; i < reactor_count; i++)
+        reactor_call(reactors[i], start_here, NULL);
+}
+
+void bdev_io_stop(void)
+{
+    for (unsigned i = 0; i < reactor_count; i++)
+        reactor_call(reactors[i], stop_here, NULL);
+}
+
+struct awaited_io {
+    struct bdev_io io;
+    struct bdev *bdev;
+    struct event done;
+};
+
+static void signal_awaited(struct bdev_io *io)
+{
+    event_signal(&container_of(io, struct awaited_io, io)->done);
+}
+
+static void submit_awaited(void *argument)
+{
+    struct awaited_io *awaited = argument;
+
+    bdev_submit(awaited->bdev, &awaited->io);
+}
+
+int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t offset,
+                 uint64_t length, void *buffer)
+{
+    struct iovec iov = {buffer, length};
+    struct awaited_io awaited = {
+        .io = {.op = op,
+               .flags = flags | BDEV_INTERNAL,
+               .iov = &iov,
+               .iov_count = buffer ? 1 : 0,
+               .offset = offset,
+               .length = length,
+               .done = signal_awaited},
+        .bdev = bdev,
+    };
+
+    reactor_call(reactors[0], submit_awaited, &awaited);
+    reactor_await(&awaited.done);
+    return awaited.io.status;
+}

@@ -1,0 +1,12 @@
+/*
+ * A private bdev takes requests but is not registered: no call can find it, use it or remove it,
+ * and nothing records it. It is for a job's own use. With the control lock.
+ */
+#pragma once
+
+#include "bdev/core/bdev.h"
+
+/* The creator has set the bdev up as for bdev_register(). The name is only for messages. */
+int bdev_private_begin(struct bdev *bdev, const char *name, struct error *error);
+/* It has no requests left. This does not call its `destroy`. */
+void bdev_private_end(struct bdev *bdev);

@@ -1,7 +1,0 @@
-/* Alone in its file, so that the simulator can link one that leaves a chosen barrier out. */
-#include "bdev/raid/mirror.h"
-
-bool mirror_needs_barrier(enum mirror_barrier barrier)
-{
-    return true;
-}

@@ -1,0 +1,29 @@
+/*
+ * The memory that a front end keeps for us across a restart, with one in-flight record for each
+ * queue. The records are equally far apart. What is in them is in vhost/ring/ring.h. Off the
+ * reactors.
+ */
+#pragma once
+
+#include "vhost/ring/mapping.h"
+#include "vhost/ring/protocol.h"
+
+/* QEMU asks for its queue-size, but a guest may make a ring this large, and with QEMU 10 does. */
+#define INFLIGHT_ENTRIES_MIN 1024
+
+/* All zeros when there is none. */
+struct inflight_area {
+    struct mapping *mapping;
+    char *records;
+    size_t bytes;
+    unsigned queue_count;
+};
+
+/* For either message about an area. */
+int inflight_check(const struct vhost_message *message, struct error *error);
+/* Turns a checked GET_INFLIGHT_FD into its reply. */
+int inflight_create(struct envelope *envelope, bool packed, struct error *error);
+/* Maps the area of a checked SET_INFLIGHT_FD. */
+int inflight_map(struct inflight_area *area, const struct envelope *envelope, struct error *error);
+/* NULL if the area has no room for this ring's record. */
+void *inflight_record(const struct inflight_area *area, unsigned index, bool packed, unsigned size);

@@ -1,0 +1,105 @@
+#include "vhost/session/cut_off.h"
+
+#include "base/log.h"
+#include "vhost/ring/poller.h"
+#include "vhost/session/session.h"
+
+struct question {
+    struct vhost_queue *queue;
+    bool stuck;
+};
+
+static void ask(void *argument)
+{
+    struct question *question = argument;
+
+    question->stuck = bdev_is_stuck(requests_of(question->queue));
+}
+
+static bool is_stuck(const struct vhost_session *session)
+{
+    struct question question = {0};
+
+    for (unsigned i = 0; i < session->queue_count && !question.stuck; i++)
+        if ((question.queue = session->queues[i].running))
+            reactor_call(question.queue->reactor, ask, &question);
+    return question.stuck;
+}
+
+static void begin(void *argument)
+{
+    struct vhost_queue *queue = argument;
+
+    if (!queue->stopping)
+        poller_stop_queue(queue);
+    queue->cut_off = true;
+}
+
+static void cut(void *queue)
+{
+    bdev_cut_off(requests_of(queue));
+}
+
+static void cut_all(struct vhost_session *session)
+{
+    struct vhost_queue *queues[VHOST_QUEUES_MAX];
+    unsigned count = 0;
+
+    /* All are told before any is cut, so that an abort knows why its wait has ended. */
+    for (unsigned i = 0; i < session->queue_count; i++) {
+        struct vhost_queue *queue = session->queues[i].running;
+
+        if (queue) {
+            reactor_call(queue->reactor, begin, queue);
+            queues[count++] = queue;
+        }
+    }
+    /* Again and again: a request may have been held back on its way. */
+    for (unsigned stopped = 0; stopped < count;) {
+        for (unsigned i = stopped; i < count; i++)
+            reactor_call(queues[i]->reactor, cut, queues[i]);
+        while (stopped < count && vhost_queue_await_stop(queues[stopped], BDEV_STUCK_CHECK_NS))
+            stopped++;
+    }
+}
+
+bool cut_off_if_stuck(struct vhost_session *session, struct vhost_queue *stopping)
+{
+    while (!vhost_queue_await_stop(stopping, BDEV_STUCK_CHECK_NS))
+        if (is_stuck(session)) {
+            cut_all(session);
+            return true;
+        }
+    return false;
+}
+
+void cut_off_finish(struct vhost_queue *queue)
+{
+    struct ring_setup setup = queue->setup.ring;
+    struct error error;
+    struct ring ring;
+
+    if (!(queue->cut_off || queue->puts_back) || queue->broken)
+        return;
+    /* The record lists what was taken and not answered, just as after a crash. */
+    setup.record = setup.record ?: queue->ring.own_record;
+    setup.reseed = false;
+    if (ring_open(&ring, &setup, &error) < 0) {
+        vhost_queue_break(queue, error.text);
+        return;
+    }
+    if (ring.recovered_count && queue->cut_off)
+        log_limited(LOG_LEVEL_WARNING,
+                    "controller '%s', queue %u: its storage does not answer, so it stops with %u "
+                    "requests put back into its ring",
+                    queue->setup.controller_name, queue->setup.index, ring.recovered_count);
+    ring_call(put_back, &ring);
+    queue->ring.position = ring.position;
+    ring_close(&ring);
+
+    if (!queue->setup.log)
+        return;
+    vhost_queue_log_ring(queue);
+    if (!ring.packed)
+        vhost_queue_log_part(queue, ring.split.available, RING_DRIVER_AREA);
+}
