@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/dma.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
 
 struct pair_io {
     struct io io;

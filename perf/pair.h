@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "nvme/controller.h"
+#include "nvme/pcie/controller.h"
 #include "perf/run.h"
 #include "perf/workload.h"
 

@@ -1,7 +1,7 @@
 /* The method that tests an expendable NVMe drive. */
 #include "base/control.h"
 #include "base/log.h"
-#include "nvme/selftest.h"
+#include "nvme/pcie/selftest.h"
 #include "target/methods/bdev_nvme.h"
 
 static void report(void *list, const char *check, enum nvme_verdict verdict, const char *detail,

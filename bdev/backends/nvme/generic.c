@@ -16,7 +16,7 @@
 #include "base/control.h"
 #include "base/ties.h"
 #include "bdev/backends/file/fabrics.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
 
 #define BLOCK_NAME_BYTES 40
 #define KERNEL_PAGES_MAX 256 /* in one request from user space */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bdev/backends/file/backing.h"
-#include "nvme/identify.h"
+#include "nvme/core/identify.h"
 
 struct generic_device {
     char *path;

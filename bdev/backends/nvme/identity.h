@@ -3,7 +3,7 @@
 
 #include <uuid/uuid.h>
 
-#include "nvme/controller.h"
+#include "nvme/pcie/controller.h"
 
 /* Starts as all zeros. */
 struct drive_identity {

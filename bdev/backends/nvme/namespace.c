@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
 
 #define RETRY_DELAY_NS (100 * NS_PER_MS)
 /* The reactor has already polled in vain for much longer than this. */

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "nvme/queue.h"
+#include "nvme/pcie/queue.h"
 
 #define STAGING_PAGES 1024
 #define STAGING_COMMAND_PAGES (NVME_TRANSFER_BYTES_MAX / NVME_PAGE)

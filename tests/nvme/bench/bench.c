@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 #include "base/dma.h"
-#include "nvme/controller.h"
+#include "nvme/pcie/controller.h"
 #include "tests/nvme/sim/sim.h"
 
 #define BLOCKS 8192

@@ -9,7 +9,7 @@
 
 #include <pthread.h>
 
-#include "nvme/device.h"
+#include "nvme/pcie/device.h"
 
 #define SIM_QUEUES 9 /* with the admin queue */
 #define SIM_NAMESPACES 4

@@ -1,9 +1,9 @@
-#include "nvme/status.h"
+#include "nvme/core/status.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#include "nvme/spec.h"
+#include "nvme/core/spec.h"
 
 static const struct meaning {
     uint16_t code;

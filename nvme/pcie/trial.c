@@ -1,11 +1,11 @@
-#include "nvme/trial.h"
+#include "nvme/pcie/trial.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
-#include "nvme/admin.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
+#include "nvme/pcie/admin.h"
 
 struct command {
     struct nvme_request request;

@@ -4,8 +4,8 @@
  */
 #include "base/clock.h"
 #include "base/log.h"
-#include "nvme/admin.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
+#include "nvme/pcie/admin.h"
 
 #define PERIOD_MS_MAX 100
 

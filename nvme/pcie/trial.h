@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "nvme/controller.h"
+#include "nvme/pcie/controller.h"
 
 #define TRIAL_BYTES (4 * MIB) /* of each buffer, and the least that a namespace must have */
 

@@ -1,5 +1,5 @@
 /* Admin commands, one at a time, beside one standing request for events. */
-#include "nvme/admin.h"
+#include "nvme/pcie/admin.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Keeps a controller's list of namespaces in step with the drive. */
 #include "base/log.h"
-#include "nvme/admin.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
+#include "nvme/pcie/admin.h"
 
 #define LIST_ENTRIES (NVME_PAGE / sizeof(uint32_t))
 

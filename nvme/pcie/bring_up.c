@@ -4,8 +4,8 @@
 #include "base/clock.h"
 #include "base/dma.h"
 #include "base/log.h"
-#include "nvme/admin.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
+#include "nvme/pcie/admin.h"
 
 #define ADMIN_ENTRIES 64 /* Hyper-V takes only whole pages of commands */
 #define CONTIGUOUS 1     /* and, for a completion queue, without interrupts */

@@ -1,4 +1,4 @@
-#include "nvme/data.h"
+#include "nvme/pcie/data.h"
 
 #include "base/dma.h"
 

@@ -1,7 +1,7 @@
 /* What the files of the controller share. For nvme/ only, with the controller's lock. */
 #pragma once
 
-#include "nvme/controller.h"
+#include "nvme/pcie/controller.h"
 
 enum nvme_page {
     NVME_DATA_PAGE,
@@ -15,7 +15,7 @@ static inline uint32_t nvme_read(struct nvme_controller *controller, enum nvme_r
     return controller->device->ops->read(controller->device, offset);
 }
 
-/* admin.c. These return a status, as in nvme/status.h. */
+/* admin.c. These return a status, as in nvme/core/status.h. */
 void nvme_admin_done(void *reply, int status, uint32_t result);
 /* The result is left in controller->reply. */
 int nvme_admin_within(struct nvme_controller *controller, struct nvme_command command,

@@ -1,13 +1,11 @@
-#include "nvme/controller.h"
+#include "nvme/pcie/controller.h"
 
 #include <stdlib.h>
 
 #include "base/dma.h"
 #include "base/log.h"
-#include "nvme/admin.h"
-#include "nvme/status.h"
-
-struct nvme_timeouts nvme_timeouts = {NVME_TIMEOUT_MS_DEFAULT, NVME_ADMIN_TIMEOUT_MS_DEFAULT};
+#include "nvme/core/status.h"
+#include "nvme/pcie/admin.h"
 
 const char *nvme_state_name(enum nvme_state state)
 {

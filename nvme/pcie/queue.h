@@ -4,10 +4,8 @@
  */
 #pragma once
 
-#include <sys/uio.h>
-
 #include "base/error.h"
-#include "nvme/spec.h"
+#include "nvme/core/request.h"
 
 #define NVME_QUEUE_ENTRIES_MAX 1024
 #define NVME_QUEUE_DEPTH_MAX 512 /* commands in flight; a power of two */
@@ -17,23 +15,12 @@
 #define NVME_ALIGNMENT 4 /* of each segment's address and length */
 
 /*
- * `status` is as in nvme/status.h. -ECANCELED means that a reset took the command away through no
- * fault of its own, and -ETIMEDOUT that it was overdue or under suspicion. Either may have been
+ * `status` is as in nvme/core/status.h. -ECANCELED means that a reset took the command away through
+ * no fault of its own, and -ETIMEDOUT that it was overdue or under suspicion. Either may have been
  * carried out in part. In every case the drive is done with the buffers. This may submit,
  * but not ring.
  */
 typedef void nvme_done_fn(void *context, int status, uint32_t result);
-
-struct nvme_request {
-    uint8_t opcode; /* enum nvme_io_opcode; Dataset Management deallocates */
-    uint32_t nsid;
-    uint32_t flags; /* NVME_FUA, NVME_ZEROES_UNMAP */
-    uint32_t blocks;
-    uint64_t first_block;
-    /* Read and write. Without SGLs, segments may meet only at the edges of pages. */
-    const struct iovec *iov;
-    unsigned iov_count;
-};
 
 /* The hot half of a command's record, four to a cache line. The cold half is its list. */
 struct nvme_tracker {
@@ -91,19 +78,7 @@ void nvme_queue_ring(struct nvme_queue *queue);
 /* Calls `done` for a batch of the commands that have ended, and returns how many. */
 unsigned nvme_queue_reap(struct nvme_queue *queue);
 
-/* Dwords 10 to 12 of a request's command. */
-static inline void nvme_request_encode(const struct nvme_request *request, uint32_t dwords[3])
-{
-    bool ranged = request->opcode != NVME_FLUSH && request->opcode != NVME_MANAGE_DATASET;
-
-    dwords[0] = ranged ? request->first_block : 0;
-    dwords[1] = ranged                          ? request->first_block >> 32
-                : request->opcode == NVME_FLUSH ? 0
-                                                : NVME_DEALLOCATE;
-    dwords[2] = ranged ? request->flags | (request->blocks - 1) : 0;
-}
-
-/* The rest is for nvme/. A new queue is stopped, and its doorbells are still to be set. */
+/* The rest is for nvme/pcie/. A new queue is stopped, and its doorbells are still to be set. */
 int nvme_queue_new(uint16_t id, uint32_t entries, struct nvme_queue **created, struct error *error);
 void nvme_queue_free(struct nvme_queue *queue);
 int nvme_queue_submit_raw(struct nvme_queue *queue, struct nvme_command command, void *context);

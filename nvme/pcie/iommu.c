@@ -1,4 +1,4 @@
-#include "nvme/iommu.h"
+#include "nvme/pcie/iommu.h"
 
 #include <fcntl.h>
 #include <limits.h>

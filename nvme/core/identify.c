@@ -1,9 +1,9 @@
-#include "nvme/identify.h"
+#include "nvme/core/identify.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#include "nvme/status.h"
+#include "nvme/core/status.h"
 
 #define BLOCK_SHIFT_MIN 9
 #define BLOCK_SHIFT_MAX 16

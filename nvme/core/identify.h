@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/error.h"
-#include "nvme/quirks.h"
-#include "nvme/spec.h"
+#include "nvme/core/quirks.h"
+#include "nvme/core/spec.h"
 
 struct nvme_identifier {
     /* Fills a page. Returns 0, a status of the drive's, or a negative errno. */

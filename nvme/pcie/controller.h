@@ -8,18 +8,10 @@
 #pragma once
 
 #include "base/reactor.h"
-#include "nvme/device.h"
-#include "nvme/identify.h"
-#include "nvme/queue.h"
-
-#define NVME_TIMEOUT_MS_DEFAULT 30000
-#define NVME_ADMIN_TIMEOUT_MS_DEFAULT 60000
-
-/* For all controllers. Any thread may store a field at any time. */
-extern struct nvme_timeouts {
-    uint32_t io_ms, admin_ms;
-    bool skip_abort;
-} nvme_timeouts;
+#include "nvme/core/identify.h"
+#include "nvme/core/timeouts.h"
+#include "nvme/pcie/device.h"
+#include "nvme/pcie/queue.h"
 
 enum nvme_state {
     NVME_LIVE,

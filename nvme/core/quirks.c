@@ -1,5 +1,5 @@
 /* These faults are the ones that Linux 6.12 and SPDK know of, and that concern what we send. */
-#include "nvme/quirks.h"
+#include "nvme/core/quirks.h"
 
 #define ANY 0xffff
 

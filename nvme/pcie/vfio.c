@@ -15,9 +15,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "nvme/device.h"
-#include "nvme/iommu.h"
-#include "nvme/spec.h"
+#include "nvme/core/spec.h"
+#include "nvme/pcie/device.h"
+#include "nvme/pcie/iommu.h"
 
 #define NVME_CLASS "0x010802"
 

@@ -3,7 +3,7 @@
  * - The completion doorbell is written only when the commands about to be announced could
  *   otherwise find that queue full.
  */
-#include "nvme/queue.h"
+#include "nvme/pcie/queue.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +12,7 @@
 #endif
 
 #include "base/dma.h"
-#include "nvme/data.h"
+#include "nvme/pcie/data.h"
 
 #define INDEX_MASK (NVME_QUEUE_DEPTH_MAX - 1)
 #define ID_MASK 0x7fff /* 0xffff means "no command" in the error log */

@@ -1,7 +1,7 @@
 /* Describes a command's buffers to the drive, as PRP entries or an SGL. On a reactor. */
 #pragma once
 
-#include "nvme/queue.h"
+#include "nvme/pcie/queue.h"
 
 /* NVME_LIST_BYTES that do not cross a page. */
 struct nvme_list {

@@ -6,8 +6,8 @@
  * function, which VFIO does whenever a process opens the drive or dies. The health log counts such
  * losses of power. A drive that has declared itself broken is not held to the specification.
  */
-#include "nvme/admin.h"
-#include "nvme/status.h"
+#include "nvme/core/status.h"
+#include "nvme/pcie/admin.h"
 
 struct nvme_cache_history nvme_controller_cache(const struct nvme_controller *controller)
 {

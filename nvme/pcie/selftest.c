@@ -1,13 +1,13 @@
 /* Each check compares the command under test with the simplest reads and writes. */
-#include "nvme/selftest.h"
+#include "nvme/pcie/selftest.h"
 
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/dma.h"
-#include "nvme/admin.h"
-#include "nvme/status.h"
-#include "nvme/trial.h"
+#include "nvme/core/status.h"
+#include "nvme/pcie/admin.h"
+#include "nvme/pcie/trial.h"
 
 #define SKIP 1 /* from a check, with the reason in its error */
 #define FENCE 0xa5
