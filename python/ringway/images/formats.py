@@ -1,4 +1,4 @@
-"""Tells what a file is by its content. bdev/backends/file/container.c knows the same for the daemon."""
+"""Tells what a file is by its content. bdev/backends/file/container.c does so for the daemon."""
 
 import re
 from typing import Literal, NamedTuple
