@@ -32,7 +32,7 @@ VHOST := $(filter-out $(OWN_TRANSPORT) $(DPDK_TRANSPORT),$(call objects,vhost))
 TARGET := $(call objects,target)
 UNIT_SUPPORT := $(call objects,tests/unit/support)
 UNITS := $(patsubst tests/unit/%.c,$(BUILD)/unit/%,$(wildcard tests/unit/test_*.c))
-C_FOLDERS := base nvme bdev vhost target perf tests
+C_FOLDERS := base nvme bdev vhost target perf codegen tests
 C_FILES = $(sort $(shell find $(C_FOLDERS) -name '*.[ch]' 2>/dev/null))
 LINK = $(CC) $(CFLAGS) $(CODEGEN) $(LDFLAGS) -pthread -o $@ $^
 

@@ -8,6 +8,7 @@ import stat
 import struct
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -127,7 +128,7 @@ class Connection:
 
     def _invoke(self, method: str, /, **params: object) -> Any:
         """Call a method with the parameters that are not None."""
-        given = {name: value for name, value in params.items() if value is not None}
+        given = {name: _as_json(value) for name, value in params.items() if value is not None}
         return self.call(method, **given)
 
     def _exchange(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -188,6 +189,17 @@ class Connection:
             f"{self.path} belongs to user {peer.uid}, and anyone can make a socket there; "
             f"if that is your daemon, name it with -s or ${SOCKET_VARIABLE}"
         )
+
+
+def _as_json(value: object) -> object:
+    """Turn any path, mapping or sequence into the kind that the json module writes."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return list(value)
+    return value
 
 
 def _is_stale(sock: socket.socket) -> bool:

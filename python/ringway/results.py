@@ -1,6 +1,6 @@
 """The shapes of RPC results. They are plain dicts, and a newer daemon may add keys."""
 
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 
 class Bdev(TypedDict):
@@ -271,3 +271,179 @@ class Raid(_RaidSometimes):
     paused: bool
     dirty_bytes: int
     timeout_ms: int
+
+
+class _Progress(TypedDict):
+    state: str
+    copied_clusters: int
+    total_clusters: int
+
+
+class ShallowCopy(_Progress, total=False):
+    error: str
+
+
+class Store(TypedDict):
+    uuid: str
+    name: str
+    base_bdev: str
+    total_data_clusters: int
+    free_clusters: int
+    reserved_clusters: int
+    provisioned_clusters: int
+    block_size: int
+    cluster_size: int
+    no_space_errors: int
+    state: str
+    on_full: str
+    held_writes: int
+    overcommit: float
+    damaged_volumes: int
+    leaked_clusters: int
+    format: int
+
+
+class Source(TypedDict):
+    uuid: str
+    name: str | None
+
+
+class Image(TypedDict):
+    name: str
+    uuid: str
+    state: str
+
+
+class Volume(TypedDict):
+    alias: str
+    uuid: str
+    name: str
+    size: int
+    is_thin_provisioned: bool
+    is_snapshot: bool
+    is_clone: bool
+    is_read_only: bool
+    is_importing: bool
+    is_degraded: bool
+    num_allocated_clusters: int
+    num_written_clusters: int
+    base_snapshot: str | None
+    lvs: dict[str, str]
+    block_size: int
+    created: int | None
+    snapshot_of: Source | None
+    held_writes: int
+    exclusive_clusters: int | None
+    clear_method: str | None
+    source: Image | None
+    is_damaged: bool
+
+
+class Extent(TypedDict):
+    offset: int
+    length: int
+    in_doubt: bool
+
+
+class Findings(TypedDict):
+    name: str
+    volumes: int
+    damage_count: int
+    damage: list[str]
+    damaged_volumes: list[str]
+    leaked_clusters: int
+    online: bool
+    repaired: bool
+    notes: list[str]
+
+
+class Export(TypedDict):
+    socket: str
+    bdev_name: str
+    size: int
+    writable: bool
+    since: str | None
+    connections: int
+
+
+class NbdDevice(TypedDict):
+    nbd_device: str
+    bdev_name: str
+
+
+QUIRKS = (
+    "no_write_zeroes",
+    "no_sgl",
+    "wait_after_disable",
+    "wait_after_function_reset",
+    "no_descriptors",
+    "shared_identifiers",
+)
+
+
+class NvmeCheck(TypedDict):
+    """`result` is passed, skipped, failed or "not run". `quirk` would avoid a failure."""
+
+    check: str
+    result: str
+    detail: str | None
+    quirk: str | None
+
+
+class NvmeController(TypedDict):
+    name: str
+    ctrlrs: list[dict[str, Any]]
+    namespaces: list[dict[str, Any]]
+    model_number: str
+    serial_number: str
+    firmware_revision: str
+    quirks: list[str]
+    pin_guest_memory: bool
+    copies: int
+    timeouts: int
+    aborts: int
+    resets: int
+    namespace_changes: int
+
+
+class _NamedCluster(TypedDict):
+    cluster_name: str
+
+
+class CephCluster(_NamedCluster, total=False):
+    user_id: str
+    config_param: dict[str, str]
+    config_file: str
+    key_file: str
+
+
+class Started(TypedDict):
+    """`uuid`, `size` and `block_size` are those of the volume that is read or written."""
+
+    job: int
+    uuid: str
+    size: int
+    block_size: int
+
+
+class StartedExport(Started):
+    image_id: str | None
+    base_id: str | None
+
+
+class Transit(TypedDict):
+    """One side of a volume's move. `vm` is set between hosts, and `peer_lvs_uuid` within one."""
+
+    alias: str
+    uuid: str
+    state: Literal["sending", "arriving", "arrived", "leaving", "handed_over"]
+    id: str
+    peer_lvs_uuid: str | None
+    vm: str | None
+    job: int | None
+    in_step: bool
+    is_active: bool
+
+
+def has_ended(job: Job) -> bool:
+    return job["state"] not in ("running", "cancelling")

@@ -5,6 +5,8 @@
 #include "target/methods/examine.h"
 #include "target/methods/kinds.h"
 
+/** @section Bdevs (rpc.md#bdevs) */
+
 static struct bdev_kind *kinds;
 
 void bdev_kind_register(struct bdev_kind *kind)
@@ -141,6 +143,13 @@ static json_t *describe(const struct bdev *bdev)
     return description;
 }
 
+/**
+ * Describe all bdevs, or one, waiting up to `timeout` ms for it to appear.
+ *
+ * @param timeout: ms to wait for that bdev
+ * @returns list[Bdev]: a [list](rpc.md#bdevs)
+ * @python name
+ */
 RPC_METHOD(bdev_get_bdevs)
 {
     const char *name = NULL;
@@ -164,7 +173,7 @@ RPC_METHOD(bdev_get_bdevs)
     return list;
 }
 
-/* A bdev is ready when the call that creates it returns, so there is never anything to wait for. */
+/** Return at once, since a bdev is ready when the call that creates it returns. */
 RPC_METHOD_THAT(RPC_LOOKS, bdev_wait_for_examine)
 {
     return rpc_parse(params, error) ? json_true() : NULL;

@@ -5,6 +5,8 @@
 #include "bdev/jobs/copy.h"
 #include "target/methods/jobs.h"
 
+/** @section Jobs (jobs.md) */
+
 static int run(struct job *job, void *copy, struct error *error)
 {
     return copy_run(copy, error);
@@ -17,6 +19,11 @@ static void finish(struct job *job, void *copy, int rc)
 
 static const struct job_ops copy_ops = {"copy", run, finish};
 
+/**
+ * Start a job that copies one bdev onto another. `force` overwrites what that holds.
+ *
+ * @returns Job: the job
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_copy)
 {
     const char *source_name, *target_name;

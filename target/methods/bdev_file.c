@@ -3,6 +3,8 @@
 #include "target/methods/kinds.h"
 #include "target/startup.h"
 
+/** @section Bdevs (rpc.md#bdevs) */
+
 static json_t *create(json_t *params, typeof(bdev_uring_create) *create_bdev, struct error *error)
 {
     const char *uuid_text = NULL;
@@ -39,31 +41,63 @@ static json_t *rescan(json_t *params, const struct bdev_ops *ops, struct error *
     return rpc_true_unless(bdev_file_rescan(bdev, error));
 }
 
+/**
+ * Open a file or a block device through io_uring.
+ *
+ * @param filename (path)
+ * @param block_size: [What the guest sees](rpc.md#files-and-block-devices)
+ * @param identity, shared: For [migration and saved state](survival.md)
+ * @param fallocate: No effect, since discard and write-zeroes always work
+ * @param raw: Serve even a file that [looks like an image](rpc.md#files-and-block-devices)
+ * @returns str: the name
+ */
 RPC_METHOD(bdev_uring_create)
 {
     return create(params, bdev_uring_create, error);
 }
 
+/** Take up the growth of a uring bdev's file, and tell its guests. */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_uring_rescan)
 {
     return rescan(params, &bdev_uring_ops, error);
 }
 
+/**
+ * Close a uring bdev. Its file stays.
+ *
+ * @param force: Even under a connected VM
+ */
 RPC_METHOD(bdev_uring_delete)
 {
     return delete_bdev_of_kind(params, &bdev_uring_ops, error);
 }
 
+/**
+ * Open a file or a block device through libaio.
+ *
+ * @param filename (path)
+ * @param block_size: [What the guest sees](rpc.md#files-and-block-devices)
+ * @param identity, shared: For [migration and saved state](survival.md)
+ * @param fallocate: No effect, since discard and write-zeroes always work
+ * @param raw: Serve even a file that [looks like an image](rpc.md#files-and-block-devices)
+ * @returns str: the name
+ */
 RPC_METHOD(bdev_aio_create)
 {
     return create(params, bdev_aio_create, error);
 }
 
+/** Take up the growth of an aio bdev's file, and tell its guests. */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_aio_rescan)
 {
     return rescan(params, &bdev_aio_ops, error);
 }
 
+/**
+ * Close an aio bdev. Its file stays.
+ *
+ * @param force: Even under a connected VM
+ */
 RPC_METHOD(bdev_aio_delete)
 {
     return delete_bdev_of_kind(params, &bdev_aio_ops, error);

@@ -4,6 +4,8 @@
 #include "base/clock.h"
 #include "target/methods/kinds.h"
 
+/** @section Statistics and health (health.md) */
+
 static json_int_t ms_of(uint64_t ticks)
 {
     return ticks_to_ns(ticks) / NS_PER_MS;
@@ -50,6 +52,12 @@ static json_t *health_of(const struct bdev *bdev)
                      "last_error", last_error_of(&health));
 }
 
+/**
+ * Give the status of all open bdevs, or of one.
+ *
+ * @returns list[BdevHealth]: each bdev's [status](health.md#statuses)
+ * @python name
+ */
 RPC_METHOD(bdev_get_health)
 {
     const char *name = NULL;

@@ -4,6 +4,8 @@
 #include "bdev/lvol/transit.h"
 #include "target/rpc/reasons.h"
 
+/** @section Volumes (volumes.md) */
+
 struct lvol *find_volume(const char *name, struct error *error)
 {
     struct bdev *bdev = find_bdev_of_kind(name, &lvol_ops, error);
@@ -24,6 +26,13 @@ static uint64_t size_from_mib(const struct lvol_store *store, uint64_t mib)
     return align_up(MIN(mib, BDEV_SIZE_MAX / MIB) * MIB, store->super.cluster_bytes);
 }
 
+/**
+ * Create a volume.
+ *
+ * @param uuid, lvs_name: The store, by one of the two
+ * @returns str: the UUID
+ * @python lvs_name, lvol_name, size_in_mib
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_create)
 {
     const char *uuid = NULL, *store_name = NULL, *clear = NULL;
@@ -45,6 +54,12 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_create)
     return lvol_create(store, &options, &lvol, error) < 0 ? NULL : announce_bdev(&lvol->bdev);
 }
 
+/**
+ * Make a writable clone of a snapshot.
+ *
+ * @param snapshot_name: Any read-only volume
+ * @returns str: the UUID
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_clone)
 {
     const char *snapshot_name, *name;
@@ -58,6 +73,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_clone)
     return announce_bdev(&created->bdev);
 }
 
+/**
+ * Grow a volume.
+ *
+ * @returns None: true. It only grows, and the guest is told
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_resize)
 {
     struct lvol *lvol;
@@ -70,6 +90,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_resize)
     return rpc_true_unless(lvol_resize(lvol, size_from_mib(lvol->store, mib), error));
 }
 
+/** Rename a volume. `new_name` is without the store's. */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_rename)
 {
     const char *old_name, *new_name;
@@ -82,6 +103,12 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_rename)
     return rpc_true_unless(lvol_rename(lvol, new_name, error));
 }
 
+/**
+ * Delete a volume or a snapshot. Its clones are not affected.
+ *
+ * @returns None: true. Without `force`, refused while a VM is connected. A controller that serves
+ *     it loses its disk
+ */
 RPC_METHOD(bdev_lvol_delete)
 {
     struct lvol *lvol;
@@ -94,6 +121,11 @@ RPC_METHOD(bdev_lvol_delete)
     return rpc_true_unless(lvol_delete(lvol, error));
 }
 
+/**
+ * Make a volume read-only, for good.
+ *
+ * @returns None: true. It is refused while the volume has a writer
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_set_read_only)
 {
     struct lvol *lvol = parse_volume(params, error);
@@ -168,6 +200,13 @@ static json_t *describe_volume(const struct lvol *lvol, bool with_usage)
         "is_damaged", is_damaged(lvol));
 }
 
+/**
+ * Describe the volumes of one store, or of all. `usage` fills in `exclusive_clusters`.
+ *
+ * @param lvs_uuid, lvs_name: The store, by at most one of the two
+ * @returns list[Volume]: a [list](volumes.md#methods-for-volumes)
+ * @python lvs_name
+ */
 RPC_METHOD(bdev_lvol_get_lvols)
 {
     const char *uuid = NULL, *name = NULL;

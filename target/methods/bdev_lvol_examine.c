@@ -11,6 +11,8 @@
 #include "target/objects/kind.h"
 #include "target/rpc/reasons.h"
 
+/** @section Volume stores (volumes.md) */
+
 static bool auto_examine = true;
 /* By the name of a bdev, the UUID of a store of this host's that is on it and is not open. */
 static json_t *closed_stores;
@@ -36,6 +38,12 @@ void forget_unopened(const struct bdev *bdev)
     json_object_del(unopened, bdev->name);
 }
 
+/**
+ * List the stores that were found on bdevs and are not open, each with the reason.
+ *
+ * @returns list[dict[str, Any]]: the stores that were closed, or that the probe found and did not
+ *     open: base_bdev, name, uuid, error, [reason](rpc.md#errors), remedy
+ */
 RPC_METHOD(bdev_lvol_get_unopened)
 {
     const char *name;
@@ -248,16 +256,16 @@ void examine_note_saved(void)
         store->probed = false;
 }
 
-/* Its other parameters size pools that Ringway does not have. */
+/**
+ * Choose whether stores are [found by themselves](volumes.md#finding-a-store).
+ *
+ * SPDK's other parameters size pools that Ringway does not have.
+ */
 RPC_METHOD(bdev_set_options)
 {
-    json_t *value = json_object_get(params, "bdev_auto_examine");
-
-    if (value && !json_is_boolean(value) && !json_is_null(value))
-        return rpc_true_unless(fail(error, -EINVAL, "'bdev_auto_examine' must be true or false"));
-    if (json_is_boolean(value))
-        auto_examine = json_is_true(value);
-    if (json_object_size(params) != (value ? 1 : 0))
+    if (!rpc_parse(params, error, OPTIONAL("bdev_auto_examine", &auto_examine), OTHERS_IGNORED))
+        return NULL;
+    if (json_object_size(params) != (json_object_get(params, "bdev_auto_examine") ? 1 : 0))
         log_limited(LOG_LEVEL_INFO,
                     "bdev_set_options has no effect in Ringway, but for bdev_auto_examine");
     return json_true();
@@ -321,6 +329,15 @@ static int open_copy(struct bdev *bdev, const char *name, struct error *error)
     return rc;
 }
 
+/**
+ * Open the store on a bdev, whichever host made it. `salvage` opens it read-only.
+ *
+ * `copy_as` makes a copy a store of its own, with that name and with new UUIDs.
+ *
+ * @param uuid, lvs_name: For the [record](volumes.md#records-and-copies) of a store
+ * @returns None: true, also when there is no store and none is
+ *     [recorded](volumes.md#records-and-copies)
+ */
 RPC_METHOD(bdev_examine)
 {
     const char *name, *uuid_text = NULL, *copy_name = NULL;
@@ -349,6 +366,14 @@ RPC_METHOD(bdev_examine)
                                  : open_on_request(bdev, uuid, mode, error));
 }
 
+/**
+ * Stop using a store, and leave it on its bdev.
+ *
+ * @param uuid, lvs_name: The store, by one of the two
+ * @returns None: true. Without `force`, refused while a volume is in use. The saved state keeps it
+ *     closed, and keeps its volumes' limits and splits for when it is opened
+ * @python lvs_name
+ */
 RPC_METHOD(bdev_lvol_close_lvstore)
 {
     struct lvol_store *store = parse_store_to_remove(params, error);

@@ -14,6 +14,8 @@
 #include "target/nbd/import.h"
 #include "target/rpc/client.h"
 
+/** @section Import and export (backup.md) */
+
 #define PIECE_BYTES_MAX (4 * MIB)
 
 /* A copy of a volume that is being written would be of no moment in time. */
@@ -33,6 +35,16 @@ static json_t *describe_transfer(struct job *job, const struct lvol *lvol)
                      "block_size", lvol->bdev.block_size);
 }
 
+/**
+ * Start a transfer into a new volume or, with `base_id`, of a delta onto an old one.
+ *
+ * @param uuid, lvs_name: The store, by one of the two
+ * @param size: Bytes
+ * @param image_id, snapshot_name: For a backup or a delta
+ * @param base_id: For a delta
+ * @returns Started: job, and the uuid, size and block_size of the unfinished volume
+ * @python lvs_name, lvol_name, size
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_import)
 {
     const char *uuid = NULL, *store_name = NULL, *image_id = NULL, *base_id = NULL;
@@ -55,6 +67,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_import)
     return describe_transfer(job, lvol);
 }
 
+/**
+ * Grow a volume that is being imported to `size` bytes, in whole blocks.
+ *
+ * @param size: Bytes
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_grow_import)
 {
     struct lvol *lvol;
@@ -75,6 +92,11 @@ static json_t *image_id_to_json(const struct lvol *lvol)
     return lvol && image_id_of(lvol) ? uuid_to_json(image_id_of(lvol)) : json_null();
 }
 
+/**
+ * Start a transfer out of a volume, and keep writers off it until that ends.
+ *
+ * @returns StartedExport: job, uuid, size, block_size, image_id, base_id
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_export)
 {
     const char *name, *since_name = NULL;
@@ -98,6 +120,13 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_export)
     return result;
 }
 
+/**
+ * Turn this connection into an NBD connection of a transfer. The job fails if the first is closed
+ * before `transfer_end`.
+ *
+ * @returns None: true. After that line, the connection speaks NBD
+ * @python by hand
+ */
 RPC_METHOD_THAT(RPC_LOOKS, transfer_connect)
 {
     uint64_t id;
@@ -108,6 +137,7 @@ RPC_METHOD_THAT(RPC_LOOKS, transfer_connect)
     return json_true();
 }
 
+/** Say how much will be moved, for the job's progress. */
 RPC_METHOD_THAT(RPC_LOOKS, transfer_set_total)
 {
     struct job *job;
@@ -120,6 +150,13 @@ RPC_METHOD_THAT(RPC_LOOKS, transfer_set_total)
     return json_true();
 }
 
+/**
+ * Report that all was moved, or why not.
+ *
+ * @param failure: Why not, as text
+ * @returns None: true. The job then ends, and tells the outcome
+ * @python job, failure
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, transfer_end)
 {
     const char *why = NULL;
@@ -139,6 +176,14 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, transfer_end)
 
 /* The rest are for a client that has only JSON. Each call stands alone, so there is no job. */
 
+/**
+ * Create a thin volume of `size` bytes that only bdev_lvol_write can use.
+ *
+ * @param uuid, lvs_name: The store, by one of the two
+ * @param size: Bytes
+ * @returns str: the UUID
+ * @python lvs_name, lvol_name, size
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_start_import)
 {
     struct lvol_options options = {.flags = LVOL_IMPORTING};
@@ -167,6 +212,7 @@ static struct lvol *find_import(const char *name, struct error *error)
     return NULL;
 }
 
+/** Make an imported volume durable and usable. */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_finish_import)
 {
     struct lvol *lvol;
@@ -191,6 +237,12 @@ static int transfer(struct lvol *lvol, enum bdev_op op, uint64_t offset, uint64_
     return 0;
 }
 
+/**
+ * Write up to 4 MiB, in whole blocks, to a volume that is being imported.
+ *
+ * @param data: Base64
+ * @python by hand
+ */
 RPC_METHOD_THAT(RPC_USES, bdev_lvol_write)
 {
     const char *name, *text;
@@ -221,6 +273,12 @@ static json_t *encode(const void *data, size_t bytes)
     return string;
 }
 
+/**
+ * Read up to 4 MiB, in whole blocks, of a volume that nobody is writing.
+ *
+ * @returns str: base64
+ * @python by hand
+ */
 RPC_METHOD_THAT(RPC_USES, bdev_lvol_read)
 {
     uint64_t offset, length;
@@ -264,6 +322,12 @@ static int next_extent(struct bdev *bdev, uint64_t *offset, struct bdev_extent *
     return 0;
 }
 
+/**
+ * List the next stretches that are not holes. The list is empty at the end.
+ *
+ * @returns list[Extent]: up to 4,096 of offset, length, in_doubt; none at the end
+ * @python name, offset=0
+ */
 RPC_METHOD_THAT(RPC_USES, bdev_lvol_get_extents)
 {
     enum {

@@ -11,6 +11,8 @@
 #include "target/rpc/call.h"
 #include "target/rpc/reasons.h"
 
+/** @section Volumes (volumes.md) */
+
 #define HEALTH_POLL_NS (100 * NS_PER_MS)
 #define CHECKED_NAME "(being checked)"
 
@@ -134,11 +136,21 @@ static json_t *flatten(json_t *params, enum lvol_flatten how, struct error *erro
                       : rpc_true_unless(await_job(job, lvol->store->base->name, error));
 }
 
+/**
+ * Make a volume thick, and independent of all snapshots. `background` returns the job.
+ *
+ * @returns Job | None: true when it is flattened or inflated; with `background`, the job at once
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_inflate)
 {
     return flatten(params, LVOL_INFLATE, error);
 }
 
+/**
+ * Make a volume independent of its nearest snapshot. `background` returns the job.
+ *
+ * @returns Job | None: true when it is flattened or inflated; with `background`, the job at once
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_decouple_parent)
 {
     return flatten(params, LVOL_DECOUPLE, error);
@@ -246,6 +258,20 @@ static struct job *start_check(struct check *check, uint64_t rate, struct error 
     return job_start(job, error) < 0 ? NULL : job;
 }
 
+/** @section Volume stores (volumes.md) */
+
+/**
+ * Look for damage in a store, open or not. The findings are from before a `repair`.
+ *
+ * With `guess`, the repair lets damaged volumes show the likeliest data, for good.
+ *
+ * @param bdev_name, lvs_name: The store, by one of these three
+ * @param filename (path): The store, by one of these three
+ * @returns Findings: when its job ends, what was found before any repair: name, volumes,
+ *     damage_count, damage and damaged_volumes (the first 32 of each), leaked_clusters, notes,
+ *     online, repaired
+ * @python bdev_name
+ */
 RPC_METHOD_THAT(RPC_USES, bdev_lvol_check_lvstore)
 {
     const char *name = NULL, *path = NULL, *store_name = NULL;

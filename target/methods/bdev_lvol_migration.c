@@ -10,6 +10,8 @@
 #include "target/nbd/export.h"
 #include "vhost/blk/blk.h"
 
+/** @section Volumes in transit (migration.md) */
+
 /* The export that a volume arrives through. It serves one client, and ends with it. */
 struct receiver {
     struct lvol_mover mover;
@@ -161,6 +163,14 @@ static bool parse_transit(const char *id, const char *vm, struct lvol_transit *t
     return !is_taken;
 }
 
+/**
+ * Make the copy of a volume that is to migrate here, and start a job that serves it to one NBD
+ * client.
+ *
+ * @param id: A new UUID for each volume
+ * @param vm: One UUID for all of a VM's volumes
+ * @returns Job: the job
+ */
 RPC_METHOD(bdev_lvol_receive)
 {
     const char *store_name, *uuid, *id, *vm, *socket, *clear = NULL;
@@ -194,6 +204,12 @@ RPC_METHOD(bdev_lvol_receive)
     return NULL;
 }
 
+/**
+ * Start a job that copies a volume to another host, and then stays `in_step`.
+ *
+ * @param uri: The [URI](nbd-disks.md#uris) of the copy
+ * @returns Job: the job
+ */
 RPC_METHOD(bdev_lvol_send)
 {
     struct nbd_options destination = {0};
@@ -227,6 +243,11 @@ static int conclude_arrival(struct lvol *lvol, struct error *error)
     return 0;
 }
 
+/**
+ * Record the next state of a volume's migration.
+ *
+ * @param state: `arrived`, `leaving` or `handed_over`
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_advance)
 {
     static const struct {
@@ -254,6 +275,10 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_advance)
                                 lvol_transit_name(transit->state), state));
 }
 
+/**
+ * Let QEMU migrate the disk of a volume that is being sent, until that is withdrawn or the daemon
+ * restarts.
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, vhost_controller_offer_migration)
 {
     struct vhost_controller *controller;

@@ -6,6 +6,15 @@
 #include "target/methods/bdev_lvol_transit.h"
 #include "target/methods/jobs.h"
 
+/** @section Volumes in transit (moving.md) */
+
+/**
+ * Start to move a volume to another store, where it is `lvol_name` if that is given.
+ *
+ * @param uuid, lvs_name: The destination store, by one of the two
+ * @returns Job: the job
+ * @python name, lvs_name
+ */
 RPC_METHOD(bdev_lvol_move)
 {
     const char *name, *uuid = NULL, *store_name = NULL, *new_name = NULL;
@@ -24,6 +33,11 @@ RPC_METHOD(bdev_lvol_move)
     return job_to_json(job);
 }
 
+/**
+ * Start to move all of a store's volumes and snapshots to another.
+ *
+ * @returns Job: the job
+ */
 RPC_METHOD(bdev_lvol_evacuate)
 {
     const char *from_name, *to_name;
@@ -65,6 +79,12 @@ static json_t *describe(const struct lvol *lvol)
                      lvol->mover && !load_relaxed(&lvol->is_held));
 }
 
+/**
+ * List the volumes that are arriving or leaving, also those that are no bdevs.
+ *
+ * @returns list[Transit]: a list: alias, uuid, state, id, peer_lvs_uuid or vm, job, in_step,
+ *     is_active
+ */
 RPC_METHOD(bdev_lvol_get_transits)
 {
     struct lvol_store *store;
@@ -134,6 +154,14 @@ static int discard(struct lvol *lvol, const char *alias, bool force, struct erro
     return lvol_discard(lvol->store, transit.id, error);
 }
 
+/**
+ * Make this side of a move the volume, or delete it. The caller vouches for the other side.
+ *
+ * @param name: STORE/VOLUME
+ * @returns None: true. It keeps or deletes all records of that move in that store. `force` deletes
+ *     one under a VM
+ * @python by hand
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_settle)
 {
     bool keeps, force = false;

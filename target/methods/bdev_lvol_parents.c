@@ -10,6 +10,13 @@
 #include "target/objects/guard.h"
 #include "target/rpc/reasons.h"
 
+/** @section Lazy images and parents (lazy-images.md) */
+
+/**
+ * Make a thin volume that shows `bdev` wherever it is not written.
+ *
+ * @returns str: the UUID
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_clone_bdev)
 {
     const char *source_name, *store_name, *name;
@@ -26,6 +33,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_clone_bdev)
     return announce_bdev(&created->bdev);
 }
 
+/** Make a volume show this snapshot wherever it has not been written. */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_set_parent)
 {
     const char *name, *parent_name;
@@ -38,6 +46,14 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_set_parent)
     return rpc_true_unless(lvol_reparent(lvol, snapshot, error));
 }
 
+/**
+ * Make a volume show this bdev wherever it has not been written.
+ *
+ * With `same_image` it must look like the present source, and replaces that under all of the
+ * volume's snapshots and their clones.
+ *
+ * @param same_image: As `ringway volume set-source` does
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_set_parent_bdev)
 {
     const char *name, *parent_name;
@@ -108,6 +124,12 @@ static void finish_shallow_copy(struct job *job, void *copy, int rc)
     free(copy);
 }
 
+/**
+ * Start a job that writes a snapshot's own clusters onto a bdev.
+ *
+ * @returns dict[str, int]: `operation_id`, a job's id
+ * @python by hand
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_start_shallow_copy)
 {
     static const struct job_ops ops = {"shallow_copy", run_shallow_copy, finish_shallow_copy};
@@ -145,6 +167,12 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_start_shallow_copy)
     return NULL;
 }
 
+/**
+ * Tell whether a shallow copy is "in progress", "complete", or has ended in an "error".
+ *
+ * @returns ShallowCopy: `state` (`in progress`, `complete` or `error`), `copied_clusters`,
+ *     `total_clusters`, `error`?
+ */
 RPC_METHOD_THAT(RPC_LOOKS, bdev_lvol_check_shallow_copy)
 {
     struct job_info info;

@@ -3,6 +3,8 @@
 #include "bdev/layers/split.h"
 #include "target/methods/bdev_lvol.h"
 
+/** @section Volumes (volumes.md) */
+
 static bool parse_wish(json_t *params, struct lvol_snapshot *wish, struct error *error)
 {
     const char *name;
@@ -14,6 +16,11 @@ static bool parse_wish(json_t *params, struct lvol_snapshot *wish, struct error 
            (wish->lvol = find_volume(name, error));
 }
 
+/**
+ * Take a snapshot. `thin_provision` lets a thick volume turn thin.
+ *
+ * @returns str: the UUID
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_snapshot)
 {
     struct lvol_snapshot wish;
@@ -23,6 +30,13 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_snapshot)
     return announce_bdev(&wish.created->bdev);
 }
 
+/**
+ * Take snapshots of several volumes at one instant.
+ *
+ * @param snapshots (list): Objects with the parameters of `bdev_lvol_snapshot`
+ * @returns list[str]: the UUIDs
+ * @python by hand
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_snapshot_group)
 {
     struct lvol_snapshot wishes[LVOL_GROUP_MAX];
@@ -82,6 +96,7 @@ static struct lvol *find_snapshot(const struct lvol *lvol, const char *name, str
     return find_volume(bdev_find(alias, NULL) ? alias : name, error);
 }
 
+/** Drop all that was written to a volume since one of its snapshots. */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_rollback)
 {
     const char *name, *snapshot_name;

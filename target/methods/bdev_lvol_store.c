@@ -6,6 +6,8 @@
 #include "target/methods/examine.h"
 #include "target/objects/guard.h"
 
+/** @section Volume stores (volumes.md) */
+
 static const char *const clear_methods[] = {[LVOL_CLEAR_DEFAULT] = "unmap",
                                             [LVOL_CLEAR_NONE] = "none",
                                             [LVOL_CLEAR_UNMAP] = "unmap",
@@ -79,6 +81,13 @@ struct lvol_store *parse_store_to_remove(json_t *params, struct error *error)
     return store;
 }
 
+/**
+ * Create a store. `force` destroys what the bdev holds.
+ *
+ * @param cluster_sz: Bytes, by default 1 MiB
+ * @param on_full: `wait` (the default) or `error`
+ * @returns str: the UUID
+ */
 RPC_METHOD(bdev_lvol_create_lvstore)
 {
     struct lvol_store_options options = {0};
@@ -106,6 +115,13 @@ RPC_METHOD(bdev_lvol_create_lvstore)
     return uuid_to_json(store->super.uuid);
 }
 
+/**
+ * Destroy a store, with all its volumes.
+ *
+ * @param uuid, lvs_name: The store, by one of the two
+ * @returns None: true. Without `force`, refused while a volume is in use
+ * @python lvs_name
+ */
 RPC_METHOD(bdev_lvol_delete_lvstore)
 {
     struct lvol_store *store = parse_store_to_remove(params, error);
@@ -113,6 +129,13 @@ RPC_METHOD(bdev_lvol_delete_lvstore)
     return store ? rpc_true_unless(lvol_store_delete(store, error)) : NULL;
 }
 
+/**
+ * Grow a store to the present size of its bdev.
+ *
+ * @param uuid, lvs_name: The store, by one of the two
+ * @returns None: true. Rescan the bdev first
+ * @python lvs_name
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_grow_lvstore)
 {
     const char *uuid = NULL, *name = NULL;
@@ -124,6 +147,13 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_grow_lvstore)
     return rpc_true_unless(lvol_store_grow(store, error));
 }
 
+/**
+ * Choose whether a write that finds no room should "wait", or end in an "error".
+ *
+ * @param uuid, lvs_name: The store, by one of the two
+ * @returns None: true. It is kept in the store
+ * @python lvs_name, on_full
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_set_on_full)
 {
     const char *uuid = NULL, *name = NULL, *text;
@@ -137,6 +167,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_set_on_full)
     return rpc_true_unless(lvol_store_set_on_full(store, on_full, error));
 }
 
+/** Rename a store, which changes its volumes' aliases. */
 RPC_METHOD(bdev_lvol_rename_lvstore)
 {
     const char *old_name, *new_name;
@@ -180,6 +211,13 @@ static json_t *describe(const struct lvol_store *store)
         1 + load_relaxed(&store->is_new_format));
 }
 
+/**
+ * Describe one open store, or all.
+ *
+ * @param uuid, lvs_name: The store, by at most one of the two
+ * @returns list[Store]: a [list](volumes.md#methods-for-stores)
+ * @python lvs_name
+ */
 RPC_METHOD(bdev_lvol_get_lvstores)
 {
     const char *uuid = NULL, *name = NULL;

@@ -5,12 +5,19 @@
 #include "target/methods/kinds.h"
 #include "target/objects/guard.h"
 
+/** @section Bdevs (rpc.md#bdevs) */
+
 #define GEOMETRY_PARAMS(options, uuid_text)                                                        \
     REQUIRED("num_blocks", &(options).num_blocks), REQUIRED("block_size", &(options).block_size),  \
         OPTIONAL("physical_block_size", &(options).physical_block_size),                           \
         OPTIONAL("uuid", &(uuid_text)), ONLY_OFF("md_size"), ONLY_OFF("dif_type"),                 \
         ONLY_OFF("dif_is_head_of_md"), ONLY_OFF("dif_pi_format")
 
+/**
+ * Create a bdev that drops writes and leaves read buffers as they are.
+ *
+ * @returns str: the name
+ */
 RPC_METHOD(bdev_null_create)
 {
     const char *uuid_text = NULL;
@@ -28,6 +35,11 @@ RPC_METHOD(bdev_null_create)
     return announce_bdev(bdev);
 }
 
+/**
+ * Grow a null bdev to `new_size` MiB.
+ *
+ * @param new_size: MiB
+ */
 RPC_METHOD(bdev_null_resize)
 {
     struct bdev *bdev;
@@ -42,11 +54,23 @@ RPC_METHOD(bdev_null_resize)
     return rpc_true_unless(bdev_grow(bdev, size_mib * MIB, error));
 }
 
+/**
+ * Delete a null bdev.
+ *
+ * @param force: Even under a connected VM
+ */
 RPC_METHOD(bdev_null_delete)
 {
     return delete_bdev_of_kind(params, &bdev_null_ops, error);
 }
 
+/**
+ * Create a RAM disk.
+ *
+ * @param numa_id: Only -1, which is any node
+ * @returns str: the name
+ * @python name, num_blocks, block_size
+ */
 RPC_METHOD(bdev_malloc_create)
 {
     const char *uuid_text = NULL;
@@ -72,6 +96,11 @@ RPC_METHOD(bdev_malloc_create)
     return bdev_malloc_create(&options, &bdev, error) < 0 ? NULL : announce_bdev(bdev);
 }
 
+/**
+ * Delete a RAM disk, and its data with it.
+ *
+ * @param force: Even under a connected VM
+ */
 RPC_METHOD(bdev_malloc_delete)
 {
     return delete_bdev_of_kind(params, &bdev_malloc_ops, error);

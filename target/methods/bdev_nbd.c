@@ -2,6 +2,14 @@
 #include "bdev/backends/nbd.h"
 #include "target/methods/kinds.h"
 
+/** @section Bdevs on NBD servers (nbd-disks.md) */
+
+/**
+ * Connect to an export. With `size`, refuse any other.
+ *
+ * @param fence_ms: By default 5,000
+ * @returns str: the name
+ */
 RPC_METHOD(bdev_nbd_create)
 {
     struct nbd_options options = {.fence_ms = NBD_DEFAULT_FENCE_MS,
@@ -31,6 +39,11 @@ RPC_METHOD(bdev_nbd_create)
     return NULL;
 }
 
+/**
+ * Disconnect. The data stays on the server.
+ *
+ * @param force: Even under a connected VM
+ */
 RPC_METHOD(bdev_nbd_delete)
 {
     return delete_bdev_of_kind(params, &bdev_nbd_ops, error);

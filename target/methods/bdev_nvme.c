@@ -7,6 +7,8 @@
 #include "target/methods/kinds.h"
 #include "target/objects/sync.h"
 
+/** @section NVMe drives (nvme.md) */
+
 #define TIMEOUT_US_MIN 1000ULL
 #define TIMEOUT_US_MAX 86400000000ULL
 #define RETRIES_MAX 1000
@@ -25,6 +27,18 @@ static bool is_pcie(const char *type, struct error *error)
     return false;
 }
 
+/**
+ * Take the drive at a PCI address, which is bound to vfio-pci.
+ *
+ * With `serial_number`, take only that drive, wherever it is. `pin_guest_memory` saves a copy, and
+ * corrupts the data of a VM that gives memory back, as by a balloon.
+ *
+ * @param trtype: `PCIe`
+ * @param quirks (list of strings)
+ * @param record (object): For the saved state
+ * @returns list[str]: the bdevs' names
+ * @python name, traddr, *, trtype="PCIe"
+ */
 RPC_METHOD(bdev_nvme_attach_controller)
 {
     struct nvme_attachment attachment = {.is_repeated = restoring_state, .appeared = announce};
@@ -66,6 +80,11 @@ RPC_METHOD(bdev_nvme_attach_controller)
     return names;
 }
 
+/**
+ * Remove a drive's bdevs, and shut it down. With `force`, even under a connected VM.
+ *
+ * @returns None: true. Without `force`, it is refused while a VM is connected to any namespace
+ */
 RPC_METHOD(bdev_nvme_detach_controller)
 {
     const char *name, *type = "PCIe", *address_text = NULL;
@@ -94,6 +113,11 @@ RPC_METHOD(bdev_nvme_detach_controller)
     return json_true();
 }
 
+/**
+ * Reset a drive. Its requests wait, and are sent again.
+ *
+ * @returns None: true, once the drive is back
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_nvme_reset_controller)
 {
     struct nvme_drive *drive;
@@ -170,6 +194,12 @@ static json_t *describe_drive(const struct nvme_drive *drive)
     return result;
 }
 
+/**
+ * Describe all attached drives, or one.
+ *
+ * @returns list[NvmeController]: a [list](nvme.md#methods)
+ * @python name
+ */
 RPC_METHOD(bdev_nvme_get_controllers)
 {
     const struct nvme_drive *drive, *only = NULL;
@@ -192,6 +222,11 @@ static int read_health(struct nvme_drive *drive, union nvme_health *health, stru
     return nvme_controller_health(drive->controller, health, error);
 }
 
+/**
+ * Read a drive's health log.
+ *
+ * @returns dict[str, Any]: the health log, under SPDK's names. Counts stop at 2^63 - 1
+ */
 RPC_METHOD_THAT(RPC_USES, bdev_nvme_get_controller_health_info)
 {
     static const char *const counters[NVME_HEALTH_COUNTERS] = {
@@ -251,6 +286,10 @@ static bool check_timeout(const char *name, uint64_t us, struct error *error)
         IGNORED("dhchap_dhgroups"), IGNORED("rdma_umr_per_io"), IGNORED("tcp_connect_timeout_ms"), \
         IGNORED("enable_flush"), IGNORED("multipath_opts")
 
+/**
+ * Set [time-outs and retries](nvme.md#methods) for all drives. An option that is left out stays as
+ * it is.
+ */
 RPC_METHOD(bdev_nvme_set_options)
 {
     const char *action = nvme_timeouts.skip_abort ? "reset" : "abort";

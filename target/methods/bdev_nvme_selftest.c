@@ -4,6 +4,8 @@
 #include "nvme/pcie/selftest.h"
 #include "target/methods/bdev_nvme.h"
 
+/** @section NVMe drives (nvme.md) */
+
 static void report(void *list, const char *check, enum nvme_verdict verdict, const char *detail,
                    unsigned quirk)
 {
@@ -14,6 +16,14 @@ static void report(void *list, const char *check, enum nvme_verdict verdict, con
                                           quirk ? nvme_quirk_names[__builtin_ctz(quirk)] : NULL));
 }
 
+/**
+ * Overwrite a namespace to test a drive. `destroy` is the drive's serial number.
+ *
+ * @param quirks (list of strings)
+ * @returns list[NvmeCheck]: a list: check, result (`passed`, `skipped`, `failed`, `not run`),
+ *     detail, quirk
+ * @python traddr
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_nvme_selftest)
 {
     char address[PCI_ADDRESS_BYTES];

@@ -5,6 +5,8 @@
 #include "target/methods/kinds.h"
 #include "target/objects/sync.h"
 
+/** @section Limits and placement (density.md) */
+
 #define SETTING(member) offsetof(struct qos_settings, member)
 
 static const struct field {
@@ -129,6 +131,14 @@ void save_limits(json_t *calls)
         save_limit(bdev, calls);
 }
 
+/**
+ * Change a bdev's [limits](density.md), or its group. 0 removes a setting, and one that is left out
+ * stays.
+ *
+ * @param rw_ios_per_sec, rw_mbytes_per_sec, r_mbytes_per_sec, w_mbytes_per_sec, r_ios_per_sec,
+ *     w_ios_per_sec, burst_ios, burst_mbytes, weight, drive_depth (integer)
+ * @param group: `""` for none
+ */
 RPC_METHOD(bdev_set_qos_limit)
 {
     const char *name, *group_name = NULL;
@@ -148,6 +158,13 @@ RPC_METHOD(bdev_set_qos_limit)
     return json_true();
 }
 
+/**
+ * Create a group, or change its [limits](density.md). 0 removes a setting, and one that is left out
+ * stays.
+ *
+ * @param rw_ios_per_sec, rw_mbytes_per_sec, r_mbytes_per_sec, w_mbytes_per_sec, r_ios_per_sec,
+ *     w_ios_per_sec, burst_ios, burst_mbytes (integer)
+ */
 RPC_METHOD(bdev_set_qos_group)
 {
     const char *name;
@@ -165,6 +182,11 @@ RPC_METHOD(bdev_set_qos_group)
     return json_true();
 }
 
+/**
+ * Remove a group.
+ *
+ * @returns None: true; -16 while it has members
+ */
 RPC_METHOD(bdev_delete_qos_group)
 {
     struct qos_group *group;
@@ -189,6 +211,12 @@ static json_t *describe_group(const struct qos_group *group)
                      to_json(group->budget.settings, true), "bdevs", members);
 }
 
+/**
+ * Describe all groups, or one.
+ *
+ * @returns list[QosGroup]: a list: name, assigned_rate_limits, bdevs
+ * @python name
+ */
 RPC_METHOD(bdev_get_qos_groups)
 {
     struct qos_group *group;

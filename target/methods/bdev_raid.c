@@ -10,6 +10,8 @@
 #include "target/objects/sync.h"
 #include "target/rpc/reasons.h"
 
+/** @section Mirrors and stripes (raid.md) */
+
 static const char *const level_names[] = {"raid0", "raid1"};
 
 void raid_changed(struct raid *raid, const struct bdev *before)
@@ -40,6 +42,15 @@ static int parse_names(json_t *list, const char *names[RAID_LEGS_MAX], struct er
                     : fail(error, -EINVAL, "base_bdevs is a list of 1 to %d names", RAID_LEGS_MAX);
 }
 
+/**
+ * Make an array, or assemble the one on these bdevs.
+ *
+ * @param raid_level: `raid0` or `raid1`
+ * @param base_bdevs (list of strings)
+ * @param strip_size_kb: Needed for raid0
+ * @param array_id, lineage: For the saved state
+ * @returns None: true, also if it has yet to come online
+ */
 RPC_METHOD(bdev_raid_create)
 {
     struct raid_settings settings = {.timeout_ms = RAID_TIMEOUT_MS_DEFAULT};
@@ -76,6 +87,7 @@ static struct raid *claim(struct raid *raid, struct error *error)
     return raid;
 }
 
+/** Stop an array. Without `clear_sb`, its legs can be assembled again. */
 RPC_METHOD(bdev_raid_delete)
 {
     bool erase = false, force = false;
@@ -89,6 +101,11 @@ RPC_METHOD(bdev_raid_delete)
     return rpc_true_unless(raid_delete(raid, erase, force, error));
 }
 
+/**
+ * Start an array that cannot decide to by itself, or resume its rebuild.
+ *
+ * @returns None: true. On a mirror that is online, it resumes a rebuild
+ */
 RPC_METHOD(bdev_raid_start)
 {
     struct raid_decision decision = {0};
@@ -110,6 +127,11 @@ RPC_METHOD(bdev_raid_start)
     return rpc_true_unless(rc);
 }
 
+/**
+ * Give a mirror a leg, and start to rebuild it. `force` overwrites what that holds.
+ *
+ * @returns None: true, once the rebuild has started
+ */
 RPC_METHOD(bdev_raid_add_base_bdev)
 {
     const char *raid_name, *name;
@@ -125,6 +147,12 @@ RPC_METHOD(bdev_raid_add_base_bdev)
 }
 
 /* It does not claim the leg's own stack, since a leg that hangs is just what is to be removed. */
+
+/**
+ * Take a leg out of its mirror for good.
+ *
+ * @returns None: true. -16 for the last leg in sync
+ */
 RPC_METHOD(bdev_raid_remove_base_bdev)
 {
     const char *name;
@@ -140,6 +168,11 @@ RPC_METHOD(bdev_raid_remove_base_bdev)
     return claim(raid, error) ? rpc_true_unless(raid_remove_leg(raid, slot, error)) : NULL;
 }
 
+/**
+ * Limit the rate of the rebuilds that start from now on.
+ *
+ * @param process_max_bandwidth_mb_sec: MiB a second, or 0 for no limit
+ */
 RPC_METHOD(bdev_raid_set_options)
 {
     uint32_t mib = raid_rebuild_rate / MIB;
@@ -238,6 +271,13 @@ static json_t *describe_raid(const struct raid *raid)
         settings->timeout_ms, "error", raid->bdev ? NULL : describe_why(raid));
 }
 
+/**
+ * Describe all arrays, or those that are online, configuring or offline.
+ *
+ * @param category: `all`, `online`, `configuring` or `offline`
+ * @returns list[Raid]: a [list](raid.md#methods)
+ * @python category="all"
+ */
 RPC_METHOD(bdev_raid_get_bdevs)
 {
     const char *category = "all";

@@ -9,6 +9,8 @@
 #include "target/objects/guard.h"
 #include "target/objects/restore.h"
 
+/** @section Ceph (ceph.md) */
+
 #define REOPEN_NS NS_PER_S
 
 /* An image that a saved call is opening in the background. Each retry of the call looks at it. */
@@ -129,6 +131,14 @@ static int check_settings_stand(json_t *params, const struct rbd_settings *used,
     return rc;
 }
 
+/**
+ * Create a bdev on an existing image.
+ *
+ * @param config (object of strings)
+ * @param config_file (path)
+ * @returns str: the name: by default `Ceph0`, `Ceph1`, ...
+ * @python name, pool_name, rbd_name, block_size=512
+ */
 RPC_METHOD(bdev_rbd_create)
 {
     const char *name = NULL, *uuid_text = NULL, *pool, *image, *text;
@@ -168,6 +178,11 @@ RPC_METHOD(bdev_rbd_create)
     return announce_bdev(bdev);
 }
 
+/**
+ * Grow the image to at least `new_size` MiB, and the bdev to the image's size.
+ *
+ * @param new_size: MiB
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_rbd_resize)
 {
     struct bdev *bdev;
@@ -182,6 +197,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_rbd_resize)
     return rpc_true_unless(bdev_rbd_resize(bdev, size_mib * MIB, rpc_wait_for_change, error));
 }
 
+/** Delete an RBD bdev. The image stays. `force` takes it even from a connected VM. */
 RPC_METHOD(bdev_rbd_delete)
 {
     struct bdev *bdev;

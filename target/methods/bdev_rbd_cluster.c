@@ -6,6 +6,8 @@
 #include "target/methods/bdev_rbd.h"
 #include "target/objects/sync.h"
 
+/** @section Ceph (ceph.md) */
+
 #define CLUSTERS_MAX 256
 #define OPTIONS_MAX 256
 
@@ -148,6 +150,13 @@ int parse_ceph_settings(json_t *params, struct rbd_settings *settings, struct er
     return cluster ? parse_own(cluster, "config_param", settings, error) : error->code;
 }
 
+/**
+ * Give a name to a cluster's settings, for `cluster_name`. `key_file` is a keyring.
+ *
+ * @param config_param (object of strings)
+ * @param config_file, key_file (path)
+ * @returns str: the name
+ */
 RPC_METHOD(bdev_rbd_register_cluster)
 {
     struct rbd_settings settings;
@@ -175,6 +184,11 @@ RPC_METHOD(bdev_rbd_register_cluster)
     return json_string(name);
 }
 
+/**
+ * Forget a cluster that no bdev uses.
+ *
+ * @returns None: true; -16 while a bdev uses it
+ */
 RPC_METHOD(bdev_rbd_unregister_cluster)
 {
     const char *name, *user;
@@ -198,6 +212,12 @@ static json_t *describe(json_t *cluster)
     return description;
 }
 
+/**
+ * Describe the registered clusters, or one, without their keys.
+ *
+ * @returns list[CephCluster]: a list, or with a name that one
+ * @python by hand
+ */
 RPC_METHOD(bdev_rbd_get_clusters_info)
 {
     const char *name = NULL;

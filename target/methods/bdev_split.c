@@ -11,6 +11,8 @@
 #include "target/objects/restore.h"
 #include "target/objects/sync.h"
 
+/** @section Bdevs (rpc.md#bdevs) */
+
 #define PENDING_MAX 1024
 
 struct request {
@@ -107,6 +109,12 @@ void save_pending_splits(json_t *calls)
         save_call(calls, "bdev_split_create", json_deep_copy(params));
 }
 
+/**
+ * Cut a bdev into equal parts.
+ *
+ * @param split_size_mb, split_size_blocks: The size of each part, by at most one of the two
+ * @returns list[str]: names: `BASEp0`, ...
+ */
 RPC_METHOD(bdev_split_create)
 {
     struct request request;
@@ -124,6 +132,11 @@ RPC_METHOD(bdev_split_create)
     return names;
 }
 
+/**
+ * Delete all parts of a bdev. Their data stays on it.
+ *
+ * @param force: Even under a connected VM
+ */
 RPC_METHOD(bdev_split_delete)
 {
     struct bdev *base;

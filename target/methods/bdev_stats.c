@@ -6,6 +6,8 @@
 #include "base/clock.h"
 #include "target/methods/kinds.h"
 
+/** @section Statistics and health (rpc.md#statistics) */
+
 /* The first three rows are SPDK's names. */
 static const struct {
     enum bdev_op op;
@@ -88,6 +90,15 @@ static json_t *list_counters_of_one(const char *name, unsigned reset, struct err
     return bdev ? json_pack("[o]", counters_of(bdev, reset)) : NULL;
 }
 
+/**
+ * Return the counters of all bdevs, or of those named.
+ *
+ * @param name: One bdev
+ * @param names (list of strings): Several, in place of `name`
+ * @param reset_mode: What to zero afterwards: `none` (the default), `all` or `error`
+ * @returns IoStat: tick_rate, ticks, bdevs
+ * @python name
+ */
 RPC_METHOD(bdev_get_iostat)
 {
     const char *name = NULL, *mode = "none";
@@ -108,6 +119,12 @@ RPC_METHOD(bdev_get_iostat)
                 : NULL;
 }
 
+/**
+ * Zero the counters of all bdevs, or of one.
+ *
+ * @param mode: `all` (the default) or `error`
+ * @python name
+ */
 RPC_METHOD_THAT(RPC_LOOKS, bdev_reset_iostat)
 {
     const char *name = NULL, *mode = "all";
@@ -125,7 +142,11 @@ RPC_METHOD_THAT(RPC_LOOKS, bdev_reset_iostat)
     return json_true();
 }
 
-/* The histogram is always on. Scripts call this to measure from now on, so it is cleared. */
+/**
+ * Clear a bdev's histogram, so as to measure from now on. The histogram is always on.
+ *
+ * @python name, enable=True
+ */
 RPC_METHOD_THAT(RPC_LOOKS, bdev_enable_histogram)
 {
     struct bdev_stats stats;
@@ -150,6 +171,11 @@ static json_t *to_base64(const struct histogram *histogram)
     return json_stringn(text, sizeof(text));
 }
 
+/**
+ * Return a bdev's recorded latencies.
+ *
+ * @returns Histogram: SPDK's histogram, and count, percentiles_us
+ */
 RPC_METHOD(bdev_get_histogram)
 {
     static const double percents[] = {50, 90, 99, 99.9, 99.99};

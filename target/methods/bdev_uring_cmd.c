@@ -2,6 +2,14 @@
 #include "bdev/backends/nvme.h"
 #include "target/methods/kinds.h"
 
+/** @section NVMe drives (nvme.md) */
+
+/**
+ * Create a passthrough bdev on a device such as /dev/ng0n1.
+ *
+ * @param filename (path)
+ * @returns str: the name
+ */
 RPC_METHOD(bdev_uring_cmd_create)
 {
     const char *uuid_text = NULL;
@@ -25,6 +33,7 @@ RPC_METHOD(bdev_uring_cmd_create)
     return announce_bdev(bdev);
 }
 
+/** Grow a passthrough bdev to its namespace's present size. */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_uring_cmd_rescan)
 {
     const char *name;
@@ -36,6 +45,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_uring_cmd_rescan)
     return bdev ? rpc_true_unless(bdev_uring_cmd_rescan(bdev, error)) : NULL;
 }
 
+/**
+ * Delete a passthrough bdev. The data stays.
+ *
+ * @param force: Even under a connected VM
+ */
 RPC_METHOD(bdev_uring_cmd_delete)
 {
     return delete_bdev_of_kind(params, &bdev_uring_cmd_ops, error);

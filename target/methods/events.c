@@ -9,6 +9,8 @@
 #include "target/methods/kinds.h"
 #include "target/rpc/reasons.h"
 
+/** @section Events (rpc.md#events) */
+
 #define TIMEOUT_MS_MAX 3600000
 /* A wait for events does not notice that the daemon is stopping. */
 #define LOOK_UP_NS (200 * NS_PER_MS)
@@ -37,6 +39,14 @@ static void await_event(uint64_t id, uint64_t deadline)
     }
 }
 
+/**
+ * Get the events from `id` on.
+ *
+ * @param id: By default, the next
+ * @param timeout: ms to wait for one, up to an hour
+ * @returns dict[str, Any]: events, next_id, lost, instance
+ * @python id as first, *, max as count
+ */
 RPC_METHOD(events_get)
 {
     uint64_t id = events_next_id(), max = EVENTS_KEPT;
@@ -66,6 +76,11 @@ RPC_METHOD(events_get)
                      (json_int_t)(first - id), "instance", instance());
 }
 
+/**
+ * List the types of SPDK's notifications.
+ *
+ * @returns list[str]: `bdev_register`, `bdev_unregister`, `bdev_resize`
+ */
 RPC_METHOD(notify_get_types)
 {
     if (!rpc_parse(params, error))
@@ -77,6 +92,12 @@ RPC_METHOD(notify_get_types)
     return list;
 }
 
+/**
+ * Get the events about bdevs, from `id` on, in SPDK's form.
+ *
+ * @returns list[dict[str, Any]]: those events, as SPDK gives them: type, ctx, id
+ * @python id as first, max as count
+ */
 RPC_METHOD(notify_get_notifications)
 {
     uint64_t id = 0, max = UINT64_MAX;

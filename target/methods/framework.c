@@ -11,6 +11,8 @@
 #include "target/startup.h"
 #include "vhost/ring/placement.h"
 
+/** @section The daemon (daemon.md) */
+
 /* The release of SPDK whose interface this one follows. Scripts choose parameters by it. */
 #define SPDK_MAJOR 26
 #define SPDK_MINOR 5
@@ -30,6 +32,11 @@ __attribute__((constructor)) static void register_without_effect(void)
         rpc_register(&without_effect[i]);
 }
 
+/**
+ * List all methods, or with `current` those that may be called now.
+ *
+ * @returns list[str]: names
+ */
 RPC_METHOD(rpc_get_methods)
 {
     bool current = false, include_aliases;
@@ -46,6 +53,12 @@ RPC_METHOD(rpc_get_methods)
     return names;
 }
 
+/**
+ * Return the daemon's version.
+ *
+ * @returns Version: version, ringway_version, and in fields the SPDK release whose interface this
+ *     is
+ */
 RPC_METHOD(spdk_get_version)
 {
     if (!rpc_parse(params, error))
@@ -55,6 +68,12 @@ RPC_METHOD(spdk_get_version)
                      "ringway_version", RINGWAY_VERSION);
 }
 
+/**
+ * Have the daemon send itself a signal.
+ *
+ * @returns None: true. Any signal but SIGKILL is a clean stop
+ * @python sig_name="SIGTERM"
+ */
 RPC_METHOD_THAT(RPC_LOOKS, spdk_kill_instance)
 {
     static const struct {
@@ -79,6 +98,11 @@ RPC_METHOD_THAT(RPC_LOOKS, spdk_kill_instance)
         error, -EINVAL, "'sig_name' must be SIGINT, SIGTERM, SIGQUIT, SIGHUP, SIGUSR1 or SIGKILL"));
 }
 
+/**
+ * Finish the start of a daemon that was run with --wait-for-rpc.
+ *
+ * @returns None: true. See `--wait-for-rpc`
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, framework_start_init)
 {
     if (!rpc_parse(params, error))
@@ -91,6 +115,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, framework_start_init)
     return NULL;
 }
 
+/**
+ * Return once the daemon has finished starting.
+ *
+ * @returns None: true. See `--wait-for-rpc`
+ */
 RPC_METHOD_THAT(RPC_LOOKS, framework_wait_init)
 {
     if (!rpc_parse(params, error))
@@ -101,6 +130,11 @@ RPC_METHOD_THAT(RPC_LOOKS, framework_wait_init)
     return json_true();
 }
 
+/**
+ * List the subsystems, each after those that it depends on.
+ *
+ * @returns list[Subsystem]: a list: subsystem, depends_on. `save_config` needs it
+ */
 RPC_METHOD(framework_get_subsystems)
 {
     if (!rpc_parse(params, error))
@@ -110,6 +144,11 @@ RPC_METHOD(framework_get_subsystems)
                      "depends_on", "bdev");
 }
 
+/**
+ * Return the calls that would rebuild a subsystem.
+ *
+ * @returns list[ConfigEntry]: a list: method, params. `save_config` needs it
+ */
 RPC_METHOD(framework_get_config)
 {
     const char *name;
@@ -131,6 +170,12 @@ RPC_METHOD(framework_get_config)
     return calls;
 }
 
+/**
+ * Describe the reactors.
+ *
+ * @returns Reactors: tick_rate, pid, and reactors: lcore, tid, busy and idle ticks, queues,
+ *     in_interrupt (asleep)
+ */
 RPC_METHOD(framework_get_reactors)
 {
     if (!rpc_parse(params, error))

@@ -5,6 +5,8 @@
 #include "target/objects/sync.h"
 #include "target/rpc/reasons.h"
 
+/** @section Jobs (jobs.md) */
+
 #define TIMEOUT_MS_MAX 3600000
 
 static void commit(void)
@@ -65,6 +67,13 @@ int check_job_rate(uint64_t bytes_per_second, struct error *error)
     return 0;
 }
 
+/**
+ * List the jobs that run or have ended lately, or one.
+ *
+ * @param timeout: ms to wait for that job's end, up to an hour
+ * @returns list[Job]: a list of [jobs](jobs.md#methods)
+ * @python id as job_id
+ */
 RPC_METHOD(job_get_jobs)
 {
     uint64_t id = UINT64_MAX;
@@ -97,6 +106,13 @@ RPC_METHOD(job_get_jobs)
 }
 
 /* These two claim nothing and wait for nothing, so they work while the job's storage hangs. */
+
+/**
+ * Ask a job to end. It does not wait for that.
+ *
+ * @returns None: true, at once. The job ends when its requests in flight have
+ * @python id as job_id
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, job_cancel)
 {
     struct job *job;
@@ -108,6 +124,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, job_cancel)
     return json_true();
 }
 
+/**
+ * Change a job's rate limit. 0 removes it.
+ *
+ * @python id as job_id, bytes_per_sec
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, job_set_rate)
 {
     uint64_t id, rate;

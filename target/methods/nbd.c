@@ -5,6 +5,8 @@
 #include "target/nbd/kernel.h"
 #include "target/objects/guard.h"
 
+/** @section NBD exports (nbd.md) */
+
 static json_t *describe_export(const struct nbd_export *export)
 {
     const struct nbd_export_options *options = &export->options;
@@ -15,6 +17,12 @@ static json_t *describe_export(const struct nbd_export *export)
                      "connections", load_relaxed(&export->connection_count));
 }
 
+/**
+ * Serve a bdev on a new socket. Clients can ask what changed `since` a snapshot.
+ *
+ * @param socket (absolute path)
+ * @returns Export: the export
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, nbd_export_create)
 {
     struct nbd_export_options options = {0};
@@ -32,6 +40,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, nbd_export_create)
     return describe_export(export);
 }
 
+/**
+ * Hang up on an export's clients. Once this returns, they can write nothing more.
+ *
+ * @param socket (absolute path)
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, nbd_export_delete)
 {
     struct nbd_export *export;
@@ -52,6 +65,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, nbd_export_delete)
     return json_true();
 }
 
+/**
+ * List the exports that have a socket.
+ *
+ * @returns list[Export]: a list of socket, bdev_name, size, writable, since, connections
+ */
 RPC_METHOD(nbd_get_exports)
 {
     const struct nbd_export *export;
@@ -66,6 +84,13 @@ RPC_METHOD(nbd_get_exports)
     return list;
 }
 
+/**
+ * Show a bdev as a device of the kernel, such as /dev/nbd0.
+ *
+ * @param nbd_device: By default the first that is free
+ * @returns str: its path, such as `/dev/nbd0`
+ * @python bdev_name, nbd_device
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, nbd_start_disk)
 {
     const char *name, *path = NULL;
@@ -91,6 +116,11 @@ static struct nbd_export *find_device(const char *path, struct error *error)
     return NULL;
 }
 
+/**
+ * Write what the kernel has cached for a device, and disconnect it.
+ *
+ * @returns None: true, once the kernel has written what it had cached
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, nbd_stop_disk)
 {
     struct nbd_export *export;
@@ -103,6 +133,12 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, nbd_stop_disk)
     return json_true();
 }
 
+/**
+ * List the kernel's devices that the daemon serves.
+ *
+ * @returns list[NbdDevice]: a list of nbd_device, bdev_name
+ * @python nbd_device
+ */
 RPC_METHOD(nbd_get_disks)
 {
     const struct nbd_export *export, *only = NULL;

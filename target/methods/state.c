@@ -6,6 +6,8 @@
 #include "target/objects/save.h"
 #include "target/rpc/reasons.h"
 
+/** @section Saved state (survival.md) */
+
 static json_t *identify(const struct record *record)
 {
     return record ? json_pack("{ss ss}", "kind", record->kind->name, "name", record_name(record))
@@ -36,6 +38,13 @@ static json_t *describe_missing(const struct record *record)
     return entry;
 }
 
+/**
+ * List the saved calls that still fail, each with its error.
+ *
+ * @returns list[MissingCall]: the missing records: kind, name, subsystem, method, params, code and
+ *     error. `cause` is the lowest missing record that one depends on, or null.
+ *     [`reason`](rpc.md#errors) and `remedy` are that cause's, or else its own
+ */
 RPC_METHOD(state_get_missing)
 {
     const struct record *record;
@@ -71,6 +80,11 @@ static json_t *describe_record(const struct record *record)
     return entry;
 }
 
+/**
+ * List every record, with its status and what it depends on.
+ *
+ * @returns list[dict[str, Any]]: a list: kind, name, depends_on, status
+ */
 RPC_METHOD(state_get_records)
 {
     const struct record *record;
@@ -84,6 +98,13 @@ RPC_METHOD(state_get_records)
     return list;
 }
 
+/**
+ * Give up a missing bdev with what depends on it, a controller's missing records, or a [store's
+ * record](volumes.md#records-and-copies). Give one of the three parameters.
+ *
+ * @param lvs_name: Only the store's record. Disks on its volumes go on waiting
+ * @python name
+ */
 RPC_METHOD(state_forget)
 {
     const char *name = NULL, *controller = NULL, *store = NULL;
@@ -103,6 +124,11 @@ RPC_METHOD(state_forget)
                                          name ?: controller ?: store));
 }
 
+/**
+ * Tell whether all is saved, and why the state cannot be written if it cannot.
+ *
+ * @returns dict[str, Any]: folder, saved, error
+ */
 RPC_METHOD(state_get_status)
 {
     const struct error *failure = state_failure();
@@ -115,6 +141,11 @@ RPC_METHOD(state_get_status)
                      failure ? text_to_json(rpc_error_text(failure, text, sizeof(text))) : NULL);
 }
 
+/**
+ * List the calls that are waiting for storage.
+ *
+ * @returns list[dict[str, Any]]: a list: method, object, waits_for, waited_ms
+ */
 RPC_METHOD(state_get_calls)
 {
     const struct control_task *task;

@@ -7,6 +7,8 @@
 #include "vhost/session/admission.h"
 #include "vhost/session/holder.h"
 
+/** @section Controllers (rpc.md#controllers) */
+
 static struct controller_kind *kinds;
 
 void controller_kind_register(struct controller_kind *kind)
@@ -141,6 +143,12 @@ static json_t *describe(const struct vhost_controller *controller)
         kind_of(controller)->describe(controller));
 }
 
+/**
+ * Describe all controllers, or one.
+ *
+ * @returns list[Controller]: a [list](rpc.md#controllers)
+ * @python name
+ */
 RPC_METHOD(vhost_get_controllers)
 {
     struct vhost_controller *controller;
@@ -159,6 +167,11 @@ RPC_METHOD(vhost_get_controllers)
     return list;
 }
 
+/**
+ * Remove a controller. It fails with -16 while a VM is connected or has yet to reconnect.
+ *
+ * @param force: Hang up on those VMs
+ */
 RPC_METHOD(vhost_delete_controller)
 {
     struct vhost_controller *controller;
@@ -187,6 +200,13 @@ static struct vhost_controller *find_to_change(const char *name, struct error *e
     return NULL;
 }
 
+/**
+ * Change who may connect. An option that is left out stays as it is.
+ *
+ * @param owner, group: A name, or a number as a string
+ * @param mode: In octal
+ * @returns None: true. For those who connect from now on; `""` restores a default
+ */
 RPC_METHOD(vhost_controller_set_access)
 {
     struct vhost_controller *controller;
@@ -199,6 +219,7 @@ RPC_METHOD(vhost_controller_set_access)
     return rpc_true_unless(vhost_controller_set_access(controller, options, error));
 }
 
+/** Delay interrupts on queues busier than `iops_threshold`. A delay of 0 turns it off. */
 RPC_METHOD(vhost_controller_set_coalescing)
 {
     struct vhost_controller *controller;

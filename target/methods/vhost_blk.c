@@ -4,8 +4,18 @@
 #include "target/methods/kinds.h"
 #include "vhost/blk/blk.h"
 
+/** @section Controllers (rpc.md#controllers) */
+
 #define TRANSPORT "vhost_user_blk"
 
+/**
+ * Serve the bdev `dev_name` on a socket named `ctrlr`.
+ *
+ * @param cpumask, packed_ring, migratable, without_iommu, shared, connect_to, owner, group, mode:
+ *     See [the options](rpc.md#controllers)
+ * @param readonly, write_through: See [vhost-user-blk](blk.md)
+ * @param transport: Only `vhost_user_blk`
+ */
 RPC_METHOD(vhost_create_blk_controller)
 {
     struct vhost_blk_options options = {0};

@@ -3,6 +3,8 @@
 #include "target/methods/kinds.h"
 #include "vhost/session/balancer.h"
 
+/** @section Limits and placement (density.md) */
+
 #define PERIOD_MIN_MS 10
 #define LOCKED_PATIENCE_NS (500 * NS_PER_MS)
 #define LOCKED_POLL_NS NS_PER_MS
@@ -33,6 +35,12 @@ static json_t *list_queues(const char *name, bool may_skip, struct error *error)
     return list;
 }
 
+/**
+ * List the running queues of all controllers, or of one.
+ *
+ * @returns list[Queue]: a list: ctrlr, vid, queue, lcore, requests, pinned
+ * @python ctrlr
+ */
 RPC_METHOD(vhost_get_queues)
 {
     uint64_t deadline = clock_ns() + LOCKED_PATIENCE_NS;
@@ -48,6 +56,12 @@ RPC_METHOD(vhost_get_queues)
     return list;
 }
 
+/**
+ * Move a running queue and pin it there. With no `lcore`, only unpin it.
+ *
+ * @returns None: true; -16 when its I/O does not end within 2 s
+ * @python ctrlr, queue, lcore
+ */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, vhost_move_queue)
 {
     struct vhost_controller *controller;
@@ -70,6 +84,11 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, vhost_move_queue)
     return rpc_true_unless(balancer_move(controller, index, reactor, error));
 }
 
+/**
+ * Set how often a queue may be moved off a busy reactor. 0 turns that off.
+ *
+ * @param period_ms: At least 10, or 0
+ */
 RPC_METHOD(vhost_set_balancer)
 {
     uint32_t period_ms;
@@ -88,6 +107,11 @@ static json_t *describe_balancer(void)
     return json_pack("{sI}", "period_ms", (json_int_t)balancer_period());
 }
 
+/**
+ * Read the balancer's setting.
+ *
+ * @returns Balancer: period_ms
+ */
 RPC_METHOD(vhost_get_balancer)
 {
     return rpc_parse(params, error) ? describe_balancer() : NULL;

@@ -3,6 +3,8 @@
 #include "target/objects/guard.h"
 #include "vhost/scsi/virtio/controller.h"
 
+/** @section SCSI controllers (scsi.md) */
+
 static struct vhost_scsi *find_scsi(const char *name, struct error *error)
 {
     struct vhost_controller *controller = vhost_controller_find(name, error);
@@ -15,6 +17,12 @@ static struct vhost_scsi *find_scsi(const char *name, struct error *error)
     return NULL;
 }
 
+/**
+ * Create a controller with no targets. With `delay` it has no socket until it starts.
+ *
+ * @param cpumask, packed_ring, migratable, without_iommu, shared, connect_to, owner, group, mode:
+ *     See [the options](rpc.md#controllers)
+ */
 RPC_METHOD(vhost_create_scsi_controller)
 {
     struct vhost_controller_options options = {0};
@@ -25,6 +33,7 @@ RPC_METHOD(vhost_create_scsi_controller)
     return rpc_true_unless(vhost_scsi_create(&options, delay, error));
 }
 
+/** Open the socket of a controller that was created with `delay`. */
 RPC_METHOD(vhost_start_scsi_controller)
 {
     struct vhost_scsi *scsi;
@@ -44,6 +53,11 @@ static int first_free_target(const struct scsi_port *port, struct error *error)
                 SCSI_TARGETS);
 }
 
+/**
+ * Serve a bdev as a LUN. -1 takes the first free one.
+ *
+ * @returns int: the target's number
+ */
 RPC_METHOD(vhost_scsi_controller_add_target)
 {
     struct scsi_lun_options options = {0};
@@ -64,6 +78,7 @@ RPC_METHOD(vhost_scsi_controller_add_target)
     return json_integer(target);
 }
 
+/** Remove a target, or one of its LUNs, once its commands have ended. */
 RPC_METHOD(vhost_scsi_controller_remove_target)
 {
     struct vhost_scsi *scsi;

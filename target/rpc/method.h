@@ -5,6 +5,24 @@
  * One that changes things is a task (base/control.h). It has a claim on the controller that its
  * `ctrlr` names, and gets one on each bdev and store that it looks up. If a claim is refused, it is
  * run again. What it has claimed is then saved, so it need not say what it has changed.
+ *
+ * A handler calls rpc_parse() before it does anything else. `make methods` makes its Python wrapper
+ * and its entry in docs/methods.md from that table, and from the comment that stands right above
+ * RPC_METHOD and opens with two stars. That comment says what the method does, and may have:
+ *
+ *   @param NAME, NAME (TYPE): TEXT
+ *       TYPE and TEXT are optional. A string's TYPE may be "path" or "absolute path". Any JSON
+ *       value's may be "list", "list of strings", "object", "object of strings", "string",
+ *       "boolean" or "integer".
+ *   @returns TYPE: TEXT
+ *       TYPE is a Python annotation, whose classes are those of ringway.results. Without this line
+ *       the result is true, which is None in Python.
+ *   @python NAME, NAME as OTHER, NAME=DEFAULT, *, NAME=DEFAULT
+ *       The wrapper's positional arguments, if they are not the required parameters in the table's
+ *       order. The rest are keywords. "@python by hand" leaves the wrapper to ringway/client.py.
+ *
+ * Earlier in the file, a two-star comment of one line, "@section TITLE (PAGE.md)", says under which
+ * heading the methods after it are listed, and may name the page that explains them.
  */
 #pragma once
 
@@ -100,6 +118,8 @@ struct rpc_param {
 #define OPTIONAL(name, pointer) ((struct rpc_param){name, RPC_TYPE_OF(pointer), pointer})
 #define ONLY_OFF(name) ((struct rpc_param){name, RPC_OFF})
 #define IGNORED(name) ((struct rpc_param){name, RPC_IGNORED})
+/* Last in a table: any parameter that it does not name is ignored. */
+#define OTHERS_IGNORED IGNORED("*")
 
 /* Refuses, by name, any parameter that is unknown, missing or of the wrong type. */
 bool rpc_parse_table(json_t *params, const struct rpc_param *table, struct error *error);

@@ -68,6 +68,11 @@ static void refuse_unknown(const char *name, const struct rpc_param *table, stru
                  length ? known : "no parameters");
 }
 
+static bool covers(const struct rpc_param *param, const char *name)
+{
+    return strcmp(param->name, name) == 0 || strcmp(param->name, "*") == 0;
+}
+
 bool rpc_parse_table(json_t *params, const struct rpc_param *table, struct error *error)
 {
     const struct rpc_param *param;
@@ -75,7 +80,7 @@ bool rpc_parse_table(json_t *params, const struct rpc_param *table, struct error
     json_t *value;
 
     json_object_foreach (params, name, value) {
-        for (param = table; param->name && strcmp(param->name, name) != 0; param++)
+        for (param = table; param->name && !covers(param, name); param++)
             ;
         if (!param->name) {
             refuse_unknown(name, table, error);

@@ -4,7 +4,7 @@ from click.testing import CliRunner
 
 from move.scribe import Scribe
 from ringway.cli import main
-from ringway.methods.jobs import has_ended
+from ringway.results import has_ended
 from support.memory import KIB, MIB
 from support.rig import Fault
 from support.waiting import wait_until

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from nvme.simulated import BLOCKS
-from ringway.methods.nvme import QUIRKS
+from ringway.results import QUIRKS
 from support.blk import IOERR, Op, extent
 from support.rig import refused
 

@@ -1,22 +1,13 @@
 """The typed methods against the daemon."""
 
+import re
 import typing
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from ringway import Client, RpcError
-from ringway.methods.jobs import JobMethods
-from ringway.methods.lazy import LazyMethods
-from ringway.methods.nbd import NbdMethods
-from ringway.methods.nbd_bdev import NbdBdevMethods
-from ringway.methods.nvme import NvmeMethods
-from ringway.methods.qos import QosMethods
-from ringway.methods.raid import RaidMethods
-from ringway.methods.rbd import RbdMethods
-from ringway.methods.state import StateMethods
-from ringway.methods.transfer import TransferMethods
-from ringway.methods.transit import TransitMethods
 from support.memory import MIB
 
 
@@ -143,12 +134,11 @@ def test_every_typed_method(start_rig):
     offered = client.rpc_get_methods()
     client.spdk_kill_instance()
     assert rig.daemon.wait() == 0
-    elsewhere = {*vars(QosMethods), "vhost_get_queues", "vhost_move_queue"}
-    elsewhere |= {*vars(NbdBdevMethods), *vars(TransitMethods)}
-    elsewhere |= {*vars(JobMethods), *vars(LazyMethods), *vars(RaidMethods)}
-    elsewhere |= {*vars(NbdMethods), *vars(TransferMethods)}
-    elsewhere |= {*vars(NvmeMethods), *vars(RbdMethods), *vars(StateMethods)}
-    assert client.called == {name for name in offered if hasattr(Client, name)} - elsewhere
+    assert client.called <= set(offered)
+    released = (Path(__file__).parent / "data" / "released_signatures.txt").read_text()
+    elsewhere = re.compile("qos|queue|nvme|uring_cmd|rbd|state_")
+    names = re.findall(r"^\w+", released, re.MULTILINE)
+    assert {name for name in names if not elsewhere.search(name)} <= client.called
 
 
 def test_client_outlives_a_restart(daemon):

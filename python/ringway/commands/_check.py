@@ -16,7 +16,7 @@ from ringway.commands._output import echo, json_option, print_json
 from ringway.desired.host import Host
 from ringway.desired.model import Key
 from ringway.errors import RefusedError, TransportError
-from ringway.methods.lvol import Findings
+from ringway.results import Findings
 
 
 @contextmanager

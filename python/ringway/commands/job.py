@@ -6,7 +6,7 @@ from ringway.client import Client
 from ringway.commands import _jobs
 from ringway.commands._output import Column, json_option, print_rows, report
 from ringway.errors import RpcError
-from ringway.methods.jobs import has_ended
+from ringway.results import has_ended
 from ringway.units import format_size
 
 _ID = click.IntRange(1, 2**63 - 1)

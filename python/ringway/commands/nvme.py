@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from ringway.client import Client
-from ringway.methods.nvme import QUIRKS, NvmeCheck
 from ringway.pci import Drive, Host
+from ringway.results import QUIRKS, NvmeCheck
 
 # A drive that hangs costs several of the driver's time-outs.
 SELFTEST_TIMEOUT_S = 900

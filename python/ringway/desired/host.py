@@ -12,8 +12,7 @@ from ringway.desired.fields import Settings
 from ringway.desired.model import Item, Items, Key, bases, lun_key, store_of
 from ringway.desired.sections import ACCESS, SHARES, rates_from_params
 from ringway.errors import RpcError, if_offered, in_verbs
-from ringway.methods.transit import Transit
-from ringway.results import Bdev, BdevHealth, MissingCall
+from ringway.results import Bdev, BdevHealth, MissingCall, Transit
 from ringway.units import MIB
 from ringway.vm.census import Census
 

@@ -9,8 +9,7 @@ from ringway.client import Client
 from ringway.connection import Peer
 from ringway.desired.host import Host
 from ringway.errors import RingwayError, if_offered
-from ringway.methods.nvme import NvmeController
-from ringway.results import BdevHealth, Job
+from ringway.results import BdevHealth, Job, NvmeController
 
 Level = Literal["ok", "note", "warning", "failure"]
 

@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from ringway.doctor.patient import Finding, Patient
-from ringway.methods.jobs import has_ended
-from ringway.results import Job
+from ringway.results import Job, has_ended
 
 STALLED_MS = 60_000
 

@@ -13,7 +13,7 @@ from ringway.client import Client
 from ringway.errors import RingwayError, RpcError, TransportError
 from ringway.images.libnbd import Handle
 from ringway.images.ranges import PIECE_BYTES
-from ringway.methods.transfer import Started
+from ringway.results import Started
 
 THREADS = 6
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from ringway.client import Client
 from ringway.errors import RefusedError, RingwayError
-from ringway.methods.transit import Transit
 from ringway.migration import InDoubtError, disks
 from ringway.migration.link import Peer
 from ringway.migration.vm import Controller, Vm
+from ringway.results import Transit
 
 RESUME_S = 5
 

@@ -20,8 +20,8 @@ from ringway import inventory
 from ringway.client import Client
 from ringway.desired.host import Host, size_of
 from ringway.errors import RingwayError, if_offered
-from ringway.methods.jobs import has_ended
 from ringway.monitoring.counters import OPERATIONS, Latencies
+from ringway.results import has_ended
 from ringway.text import label, printable
 
 # From 10 microseconds to 10 seconds.

@@ -8,9 +8,8 @@ from ringway import inventory
 from ringway.client import Client
 from ringway.desired.host import Host
 from ringway.errors import if_offered
-from ringway.methods.jobs import has_ended
 from ringway.monitoring.counters import OPERATIONS, Latencies
-from ringway.results import BdevHealth, Job, Reactors
+from ringway.results import BdevHealth, Job, Reactors, has_ended
 
 Counters = Mapping[str, Any]
 

@@ -3,7 +3,7 @@ from typing import Any, ClassVar
 
 from ringway.desired.backends import Backend
 from ringway.desired.fields import Field, Fields, Settings, choice, flag_field, text
-from ringway.methods.nvme import QUIRKS
+from ringway.results import QUIRKS
 
 
 def _address(value: Any) -> str:

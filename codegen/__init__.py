@@ -1,0 +1,1 @@
+"""Generates python/ringway/methods.py and docs/methods.md. target/rpc/method.h has the input."""

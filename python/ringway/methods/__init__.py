@@ -1,1 +1,0 @@
-"""Typed RPC methods, one module an area. ringway.Client has them all."""
