@@ -1456,6 +1456,13 @@ class Methods(Connection):
             iops_threshold=iops_threshold,
         )
 
+    def vhost_controller_set_labels(self, ctrlr: str, labels: Mapping[str, object]) -> None:
+        """Add, change or remove labels. One that is left out stays as it is.
+
+        labels: Each key's new value, or null to remove it
+        """
+        self._invoke("vhost_controller_set_labels", ctrlr=ctrlr, labels=labels)
+
     def vhost_create_blk_controller(
         self,
         ctrlr: str,
@@ -1467,12 +1474,17 @@ class Methods(Connection):
         without_iommu: bool | None = None,
         shared: bool | None = None,
         connect_to: str | None = None,
+        socket: str | os.PathLike[str] | None = None,
         owner: str | None = None,
         group: str | None = None,
         mode: str | None = None,
         transport: str | None = None,
         readonly: bool | None = None,
         write_through: bool | None = None,
+        serial: str | None = None,
+        keep_serial: bool | None = None,
+        labels: Mapping[str, str] | None = None,
+        exist_ok: bool | None = None,
     ) -> None:
         """Serve the bdev `dev_name` on a socket named `ctrlr`.
 
@@ -1482,12 +1494,17 @@ class Methods(Connection):
         without_iommu: See the options
         shared: See the options
         connect_to: See the options
+        socket: Listen here, and not in the folder of sockets
         owner: See the options
         group: See the options
         mode: See the options
         transport: Only `vhost_user_blk`
         readonly: See vhost-user-blk
         write_through: See vhost-user-blk
+        serial: Up to 20 bytes; see serials
+        keep_serial: Up to 20 bytes; see serials
+        labels: See labels
+        exist_ok: Succeed if it is there already as asked
         """
         self._invoke(
             "vhost_create_blk_controller",
@@ -1499,12 +1516,17 @@ class Methods(Connection):
             without_iommu=without_iommu,
             shared=shared,
             connect_to=connect_to,
+            socket=socket and os.path.abspath(socket),
             owner=owner,
             group=group,
             mode=mode,
             transport=transport,
             readonly=readonly,
             write_through=write_through,
+            serial=serial,
+            keep_serial=keep_serial,
+            labels=labels,
+            exist_ok=exist_ok,
         )
 
     def vhost_create_scsi_controller(
@@ -1517,10 +1539,13 @@ class Methods(Connection):
         without_iommu: bool | None = None,
         shared: bool | None = None,
         connect_to: str | None = None,
+        socket: str | os.PathLike[str] | None = None,
         owner: str | None = None,
         group: str | None = None,
         mode: str | None = None,
         delay: bool | None = None,
+        labels: Mapping[str, str] | None = None,
+        exist_ok: bool | None = None,
     ) -> None:
         """Create a controller with no targets. With `delay` it has no socket until it starts.
 
@@ -1530,9 +1555,12 @@ class Methods(Connection):
         without_iommu: See the options
         shared: See the options
         connect_to: See the options
+        socket: Listen here, and not in the folder of sockets
         owner: See the options
         group: See the options
         mode: See the options
+        labels: See labels
+        exist_ok: Succeed if it is there already as asked
         """
         self._invoke(
             "vhost_create_scsi_controller",
@@ -1543,19 +1571,25 @@ class Methods(Connection):
             without_iommu=without_iommu,
             shared=shared,
             connect_to=connect_to,
+            socket=socket and os.path.abspath(socket),
             owner=owner,
             group=group,
             mode=mode,
             delay=delay,
+            labels=labels,
+            exist_ok=exist_ok,
         )
 
-    def vhost_delete_controller(self, ctrlr: str, *, force: bool | None = None) -> None:
+    def vhost_delete_controller(
+        self, ctrlr: str, *, force: bool | None = None, missing_ok: bool | None = None
+    ) -> None:
         """Remove a controller. It fails with -16 while a VM is connected or has yet to
         reconnect.
 
         force: Hang up on those VMs
+        missing_ok: Succeed if there is none, not even a saved one
         """
-        self._invoke("vhost_delete_controller", ctrlr=ctrlr, force=force)
+        self._invoke("vhost_delete_controller", ctrlr=ctrlr, force=force, missing_ok=missing_ok)
 
     def vhost_get_balancer(self) -> results.Balancer:
         """Read the balancer's setting.
@@ -1595,9 +1629,15 @@ class Methods(Connection):
         shared: bool | None = None,
         readonly: bool | None = None,
         write_through: bool | None = None,
+        serial: str | None = None,
+        keep_serial: bool | None = None,
+        exist_ok: bool | None = None,
     ) -> int:
         """Serve a bdev as a LUN. -1 takes the first free one.
 
+        serial: Up to 36 bytes; see serials
+        keep_serial: Up to 36 bytes; see serials
+        exist_ok: Succeed if it is there already as asked
         Returns the target's number
         """
         result: int = self._invoke(
@@ -1609,18 +1649,30 @@ class Methods(Connection):
             shared=shared,
             readonly=readonly,
             write_through=write_through,
+            serial=serial,
+            keep_serial=keep_serial,
+            exist_ok=exist_ok,
         )
         return result
 
     def vhost_scsi_controller_remove_target(
-        self, ctrlr: str, scsi_target_num: int, *, lun: int | None = None
+        self,
+        ctrlr: str,
+        scsi_target_num: int,
+        *,
+        lun: int | None = None,
+        missing_ok: bool | None = None,
     ) -> None:
-        """Remove a target, or one of its LUNs, once its commands have ended."""
+        """Remove a target, or one of its LUNs, once its commands have ended.
+
+        missing_ok: Succeed if there is none, not even a saved one
+        """
         self._invoke(
             "vhost_scsi_controller_remove_target",
             ctrlr=ctrlr,
             scsi_target_num=scsi_target_num,
             lun=lun,
+            missing_ok=missing_ok,
         )
 
     def vhost_set_balancer(self, period_ms: int) -> None:

@@ -136,6 +136,7 @@ class Controller(TypedDict):
     shared: bool
     client: bool
     access: Access
+    labels: dict[str, str]
     absent_holders: list[Holder]
     sessions: list[dict[str, Any]]
     backend_specific: ControllerBackend

@@ -96,4 +96,4 @@ json_t *controller_params(const struct vhost_controller *controller);
         OPTIONAL("migratable", &(options).migratable),                                             \
         OPTIONAL("without_iommu", &(options).without_iommu),                                       \
         OPTIONAL("shared", &(options).shared), OPTIONAL("connect_to", &(options).connect_to),      \
-        ACCESS_PARAMS((options).access)
+        OPTIONAL("socket", &(options).socket), ACCESS_PARAMS((options).access)

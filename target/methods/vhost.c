@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/cpumask.h"
-#include "target/methods/kinds.h"
+#include "target/methods/vhost_create.h"
 #include "target/objects/save.h"
 #include "vhost/session/admission.h"
 #include "vhost/session/holder.h"
@@ -65,6 +65,10 @@ json_t *controller_params(const struct vhost_controller *controller)
         json_object_set_new(params, "migratable", json_true());
     if (controller->is_client)
         json_object_set_new(params, "connect_to", json_string(controller->path));
+    if (controller->has_chosen_path)
+        json_object_set_new(params, "socket", json_string(controller->path));
+    if (controller->labels.text[0])
+        json_object_set_new(params, "labels", labels_to_json(&controller->labels));
     json_object_update_new(params, describe_access(controller, "{ss* ss* ss*}"));
     return params;
 }
@@ -131,16 +135,17 @@ static json_t *describe_absent(const struct vhost_controller *controller)
 static json_t *describe(const struct vhost_controller *controller)
 {
     /* The folder's name need not be UTF-8, and then the socket is reported as null. */
-    return json_pack(
-        "{ss so sI sI so? sb so sb sb sb so so so}", "ctrlr", controller->name, "cpumask",
-        cpumask_of(controller), "delay_base_us", (json_int_t)controller->coalescing.delay_base_us,
-        "iops_threshold", (json_int_t)controller->coalescing.iops_threshold, "socket",
-        json_string(controller->path), "client", controller->is_client, "access",
-        describe_access(controller, "{ss? ss? ss?}"), "packed_ring",
-        !!(controller->features & BIT(VIRTIO_F_RING_PACKED)), "migratable",
-        !!(controller->features & FEATURE_LOG_ALL), "shared", controller->shared, "absent_holders",
-        describe_absent(controller), "sessions", describe_sessions(controller), "backend_specific",
-        kind_of(controller)->describe(controller));
+    return json_pack("{ss so sI sI so? sb so sb sb sb so so so so}", "ctrlr", controller->name,
+                     "cpumask", cpumask_of(controller), "delay_base_us",
+                     (json_int_t)controller->coalescing.delay_base_us, "iops_threshold",
+                     (json_int_t)controller->coalescing.iops_threshold, "socket",
+                     json_string(controller->path), "client", controller->is_client, "access",
+                     describe_access(controller, "{ss? ss? ss?}"), "packed_ring",
+                     !!(controller->features & BIT(VIRTIO_F_RING_PACKED)), "migratable",
+                     !!(controller->features & FEATURE_LOG_ALL), "shared", controller->shared,
+                     "labels", labels_to_json(&controller->labels), "absent_holders",
+                     describe_absent(controller), "sessions", describe_sessions(controller),
+                     "backend_specific", kind_of(controller)->describe(controller));
 }
 
 /**
@@ -171,16 +176,20 @@ RPC_METHOD(vhost_get_controllers)
  * Remove a controller. It fails with -16 while a VM is connected or has yet to reconnect.
  *
  * @param force: Hang up on those VMs
+ * @param missing_ok: Succeed if there is none, [not even a saved
+ * one](orchestration.md#repeating-a-call)
  */
 RPC_METHOD(vhost_delete_controller)
 {
     struct vhost_controller *controller;
     const char *name;
-    bool force = false;
+    bool force = false, missing_ok = false;
 
-    if (!rpc_parse(params, error, REQUIRED("ctrlr", &name), OPTIONAL("force", &force)) ||
-        !(controller = vhost_controller_find(name, error)))
+    if (!rpc_parse(params, error, REQUIRED("ctrlr", &name), OPTIONAL("force", &force),
+                   OPTIONAL("missing_ok", &missing_ok)))
         return NULL;
+    if (!(controller = vhost_controller_find(name, error)))
+        return missing_ok ? json_true() : NULL;
     return rpc_true_unless(vhost_controller_delete(controller, force, error));
 }
 
@@ -217,6 +226,28 @@ RPC_METHOD(vhost_controller_set_access)
         !(controller = find_to_change(name, error)))
         return NULL;
     return rpc_true_unless(vhost_controller_set_access(controller, options, error));
+}
+
+/**
+ * Add, change or remove labels. One that is left out stays as it is.
+ *
+ * @param labels (object): Each key's new value, or null to remove it
+ */
+RPC_METHOD(vhost_controller_set_labels)
+{
+    struct vhost_controller *controller;
+    const char *name;
+    json_t *labels;
+
+    if (!rpc_parse(params, error, REQUIRED("ctrlr", &name), REQUIRED("labels", &labels)) ||
+        !(controller = find_to_change(name, error)))
+        return NULL;
+
+    struct labels merged = controller->labels;
+    if (!parse_labels(labels, &merged, error))
+        return NULL;
+    controller->labels = merged;
+    return json_true();
 }
 
 /** Delay interrupts on queues busier than `iops_threshold`. A delay of 0 turns it off. */

@@ -1,5 +1,6 @@
 /* Methods for SCSI controllers. */
-#include "target/methods/kinds.h"
+#include "target/methods/vhost_create.h"
+#include "target/methods/vhost_serial.h"
 #include "target/objects/guard.h"
 #include "vhost/scsi/virtio/controller.h"
 
@@ -22,15 +23,26 @@ static struct vhost_scsi *find_scsi(const char *name, struct error *error)
  *
  * @param cpumask, packed_ring, migratable, without_iommu, shared, connect_to, owner, group, mode:
  *     See [the options](rpc.md#controllers)
+ * @param socket (absolute path): Listen here, and not in the folder of sockets
+ * @param labels (object of strings): See [labels](orchestration.md#labels)
+ * @param exist_ok: Succeed if it is there already [as asked](orchestration.md#repeating-a-call)
  */
 RPC_METHOD(vhost_create_scsi_controller)
 {
     struct vhost_controller_options options = {0};
+    struct controller_request request = {&options};
+    struct vhost_controller *existing;
     bool delay = false;
 
-    if (!rpc_parse(params, error, CONTROLLER_PARAMS(options), OPTIONAL("delay", &delay)))
+    if (!rpc_parse(params, error, CONTROLLER_PARAMS(options), OPTIONAL("delay", &delay),
+                   OPTIONAL("labels", &request.labels), OPTIONAL("exist_ok", &request.exist_ok)))
         return NULL;
-    return rpc_true_unless(vhost_scsi_create(&options, delay, error));
+
+    int rc = controller_check_request(request, &vhost_scsi_ops, &existing, error);
+    /* One that was created with a delay may have been started since. */
+    if (rc > 0 && existing->delayed && !delay)
+        rc = controller_refuse_repeat(existing, "delay", error);
+    return rpc_true_unless(rc ?: vhost_scsi_create(&options, delay, error));
 }
 
 /** Open the socket of a controller that was created with `delay`. */
@@ -53,13 +65,46 @@ static int first_free_target(const struct scsi_port *port, struct error *error)
                 SCSI_TARGETS);
 }
 
+static const struct scsi_lun *find_lun_of(const struct scsi_port *port, const struct bdev *bdev)
+{
+    for (unsigned i = 0; i < SCSI_TARGETS; i++)
+        for (const struct scsi_lun *lun = scsi_next_lun(port->targets[i], 0); lun;
+             lun = scsi_next_lun(port->targets[i], lun->number + 1))
+            if (lun->bdev == bdev)
+                return lun;
+    return NULL;
+}
+
+static json_t *repeat_add(const struct scsi_lun *lun, int target, unsigned number,
+                          struct scsi_lun_options options, const char *serial, struct error *error)
+{
+    const struct scsi_lun_options *own = &lun->options;
+    char own_serial[SCSI_SERIAL_BYTES_MAX + 1];
+
+    scsi_lun_serial(lun, own_serial);
+    if ((target < 0 || target == lun->target) && number == lun->number &&
+        own->shared == options.shared && own->write_through == options.write_through &&
+        own->read_only == (options.read_only || lun->bdev->read_only) &&
+        (!serial || strcmp(serial, own_serial) == 0))
+        return json_integer(lun->target);
+    return rpc_true_unless(
+        fail_for(error, -EEXIST, "exists", "controller", lun->port->name,
+                 "controller '%s' already has bdev '%s', as target %u, LUN %u, and not as asked",
+                 lun->port->name, lun->bdev->name, lun->target, lun->number));
+}
+
 /**
  * Serve a bdev as a LUN. -1 takes the first free one.
  *
+ * @param serial, keep_serial: Up to 36 bytes; see [serials](orchestration.md#serials)
+ * @param exist_ok: Succeed if it is there already [as asked](orchestration.md#repeating-a-call)
  * @returns int: the target's number
  */
 RPC_METHOD(vhost_scsi_controller_add_target)
 {
+    struct serial_wish serial = {0};
+    const struct scsi_lun *existing;
+    bool exist_ok = false;
     struct scsi_lun_options options = {0};
     const char *name, *bdev_name;
     struct vhost_scsi *scsi;
@@ -70,28 +115,65 @@ RPC_METHOD(vhost_scsi_controller_add_target)
     if (!rpc_parse(params, error, REQUIRED("ctrlr", &name), REQUIRED("scsi_target_num", &target),
                    REQUIRED("bdev_name", &bdev_name), OPTIONAL("lun", &lun),
                    OPTIONAL("shared", &options.shared), OPTIONAL("readonly", &options.read_only),
-                   OPTIONAL("write_through", &options.write_through)) ||
-        !(scsi = find_scsi(name, error)) || !(bdev = bdev_find(bdev_name, error)) ||
+                   OPTIONAL("write_through", &options.write_through),
+                   OPTIONAL("serial", &serial.given), OPTIONAL("keep_serial", &serial.keep),
+                   OPTIONAL("exist_ok", &exist_ok)) ||
+        !(scsi = find_scsi(name, error)) || !(bdev = bdev_find(bdev_name, error)))
+        return NULL;
+    if (exist_ok && (existing = find_lun_of(&scsi->port, bdev)))
+        return repeat_add(existing, target, lun, options, serial.given, error);
+    if (serial_choose_lun(bdev, serial, options.serial, sizeof(options.serial), error) < 0 ||
         (target < 0 && (target = first_free_target(&scsi->port, error)) < 0) ||
         scsi_port_attach(&scsi->port, target, lun, bdev, options, error) < 0)
         return NULL;
     return json_integer(target);
 }
 
-/** Remove a target, or one of its LUNs, once its commands have ended. */
+/* One that is saved and missing would come back, so it does not count as removed. */
+static int check_gone(const char *name, unsigned target, uint64_t only, struct error *error)
+{
+    const struct record *record;
+
+    TAILQ_FOREACH (record, &awaited[ROLE_LUN], awaited_link)
+        if (record->status == RECORD_MISSING && strcmp(record_name(record), name) == 0 &&
+            json_integer_value(json_object_get(record->spec, "scsi_target_num")) == target &&
+            (only == UINT64_MAX ||
+             (uint64_t)json_integer_value(json_object_get(record->spec, "lun")) == only))
+            return fail_for(error, -EBUSY, "reserved", "controller", name,
+                            "target %u of controller '%.140s' waits for its missing bdev; see "
+                            "state_get_missing, and give it up with state_forget",
+                            target, name);
+    return 0;
+}
+
+/**
+ * Remove a target, or one of its LUNs, once its commands have ended.
+ *
+ * @param missing_ok: Succeed if there is none, [not even a saved
+ * one](orchestration.md#repeating-a-call)
+ */
 RPC_METHOD(vhost_scsi_controller_remove_target)
 {
     struct vhost_scsi *scsi;
     const char *name;
     uint32_t number;
     uint64_t only = UINT64_MAX;
+    bool missing_ok = false;
 
     if (!rpc_parse(params, error, REQUIRED("ctrlr", &name), REQUIRED("scsi_target_num", &number),
-                   OPTIONAL("lun", &only)) ||
-        !(scsi = find_scsi(name, error)))
+                   OPTIONAL("lun", &only), OPTIONAL("missing_ok", &missing_ok)))
+        return NULL;
+    if (!(scsi = find_scsi(name, error)))
+        return missing_ok && error->code == -ENODEV
+                   ? rpc_true_unless(check_gone(name, number, only, error))
+                   : NULL;
+    if (missing_ok && check_gone(scsi->port.name, number, only, error) < 0)
         return NULL;
 
     struct scsi_target *target = scsi_find_target(&scsi->port, MIN(number, SCSI_TARGETS));
+    if (missing_ok &&
+        (!target || (only != UINT64_MAX && !scsi_find_lun(target, MIN(only, SCSI_LUNS)))))
+        return json_true();
     if (!target)
         return rpc_true_unless(
             fail(error, -ENODEV, "controller '%s' has no target %u", scsi->port.name, number));
@@ -108,16 +190,24 @@ RPC_METHOD(vhost_scsi_controller_remove_target)
     return json_true();
 }
 
+static json_t *serial_of(const struct scsi_lun *lun)
+{
+    char serial[SCSI_SERIAL_BYTES_MAX + 1];
+
+    scsi_lun_serial(lun, serial);
+    return json_string(serial);
+}
+
 static json_t *describe_luns(const struct scsi_target *target)
 {
     json_t *list = json_array();
 
     for (const struct scsi_lun *lun = scsi_next_lun(target, 0); lun;
          lun = scsi_next_lun(target, lun->number + 1))
-        json_array_append_new(list, json_pack("{si ss sb sb sb}", "id", lun->number, "bdev_name",
-                                              lun->bdev->name, "shared", lun->options.shared,
-                                              "readonly", lun->options.read_only, "write_through",
-                                              lun->options.write_through));
+        json_array_append_new(
+            list, json_pack("{si ss sb sb sb so}", "id", lun->number, "bdev_name", lun->bdev->name,
+                            "shared", lun->options.shared, "readonly", lun->options.read_only,
+                            "write_through", lun->options.write_through, "serial", serial_of(lun)));
     return list;
 }
 
@@ -150,6 +240,8 @@ static void save_lun(const struct scsi_lun *lun, json_t *calls)
         json_object_set_new(params, "readonly", json_true());
     if (lun->options.write_through)
         json_object_set_new(params, "write_through", json_true());
+    if (lun->options.serial[0])
+        json_object_set_new(params, "serial", serial_of(lun));
     save_call(calls, "vhost_scsi_controller_add_target", params);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "target/methods/vhost_serial.h"
 #include "target/objects/guard.h"
 #include "target/objects/restore.h"
 #include "target/objects/save.h"
@@ -22,8 +23,11 @@ struct call {
     json_t *params, *result;
     struct ucred caller;
     struct error error;
-    bool abandoned;
+    bool abandoned, is_of_config;
 };
+
+/* Of a client's thread, which serves one connection. */
+static __thread bool loads_config;
 
 static json_t *try_once(const char *method, json_t *params, struct error *error)
 {
@@ -55,8 +59,10 @@ static json_t *try_in_turn(const char *method, json_t *params, struct error *err
 
 json_t *call_for_config(const char *method, json_t *params, struct error *error)
 {
+    replaying_disks = true;
     json_t *result = try_in_turn(method, params, error);
 
+    replaying_disks = false;
     objects_sync(false);
     objects_keep_changes();
     control_drop_claims();
@@ -92,10 +98,13 @@ static void make_change(struct call *call)
         return;
     }
     control_drop_claims();
+    replaying_disks = call->is_of_config;
     call->result = try_in_turn(call->method->name, call->params, &call->error);
 
+    replaying_disks = true; /* for a deletion that has to be taken back */
     /* Also after a failure, which can have cost a bdev its users. */
     int rc = objects_commit(&failure);
+    replaying_disks = false;
     if (call->result && effect != RPC_USES && (rc == 0 || error_is(&failure, "unsaved")))
         log_change(call);
     if (call->result && rc < 0) {
@@ -128,11 +137,15 @@ json_t *call_for_client(const char *name, json_t *params, struct ucred caller, s
 {
     const struct rpc_method *method = rpc_find(name);
 
+    /* SPDK's load_config runs in its client, and this question is the only sign of it. */
+    if (strcmp(name, "rpc_get_methods") == 0 && json_is_true(json_object_get(params, "current")))
+        loads_config = true;
     if (!method || !method->handler || method->effect == RPC_LOOKS)
         return rpc_call(name, params, error);
 
     struct call *call = must_alloc(sizeof(*call));
-    *call = (struct call){method, json_incref(params), .caller = caller};
+    *call =
+        (struct call){method, json_incref(params), .caller = caller, .is_of_config = loads_config};
 
     int rc = task_run(method->name, run_call, call, call_timeout_ns, error);
     if (rc == -ETIMEDOUT) {

@@ -119,7 +119,7 @@ int vhost_blk_create(const struct vhost_blk_options *options, struct bdev *bdev,
     blk->bdev = bdev;
     blk->read_only = options->read_only || bdev->read_only;
     blk->write_through = options->write_through;
-    memcpy(blk->serial, bdev->name, strnlen(bdev->name, sizeof(blk->serial)));
+    memcpy(blk->serial, options->serial, sizeof(blk->serial));
     blk->size = bdev_size(bdev);
     blk->block_size = bdev->block_size;
     blk->physical_block_size = bdev->physical_block_size;

@@ -14,6 +14,7 @@ struct vhost_blk_options {
     struct vhost_controller_options common;
     bool read_only;
     bool write_through;
+    char serial[VIRTIO_BLK_ID_BYTES]; /* padded with zeros */
 };
 
 struct vhost_blk {

@@ -27,16 +27,19 @@ static size_t standard_data(const struct scsi_lun *lun, uint8_t *data)
     return bytes;
 }
 
-static void put_serial(const struct scsi_lun *lun, uint8_t *field)
+size_t scsi_lun_serial(const struct scsi_lun *lun, char serial[SCSI_SERIAL_BYTES_MAX + 1])
 {
+    if (lun->options.serial[0])
+        return stpcpy(serial, lun->options.serial) - serial;
     for (unsigned i = 0; i < SERIAL_BYTES; i++)
-        field[i] = "0123456789abcdef"[lun->bdev->uuid[i / 2] >> (i % 2 ? 0 : 4) & 0x0f];
+        serial[i] = "0123456789abcdef"[lun->bdev->uuid[i / 2] >> (i % 2 ? 0 : 4) & 0x0f];
+    serial[SERIAL_BYTES] = '\0';
+    return SERIAL_BYTES;
 }
 
 static size_t serial_page(const struct scsi_lun *lun, uint8_t *data)
 {
-    put_serial(lun, data + 4);
-    return 4 + SERIAL_BYTES;
+    return 4 + scsi_lun_serial(lun, (char *)data + 4);
 }
 
 void scsi_make_naa(uint8_t naa[8], const uuid_t space, const char *name)
@@ -54,12 +57,13 @@ static size_t identification_page(const struct scsi_lun *lun, uint8_t *data)
 
     put_be(data + 4, 4, 0x01030008); /* the unit, by NAA */
     scsi_make_naa(data + 8, lun->bdev->uuid, "");
-    put_be(data + 16, 4, 0x02010000 | (sizeof(vendor) + SERIAL_BYTES)); /* the unit, by vendor */
+
+    size_t bytes = scsi_lun_serial(lun, (char *)data + 28);
+    put_be(data + 16, 4, 0x02010000 | (sizeof(vendor) + bytes)); /* the unit, by vendor */
     memcpy(data + 20, vendor, sizeof(vendor));
-    put_serial(lun, data + 28);
-    put_be(data + 60, 4, 0x01140004); /* the relative target port */
-    put_be(data + 64, 4, 1);
-    return 68;
+    put_be(data + 28 + bytes, 4, 0x01140004); /* the relative target port */
+    put_be(data + 32 + bytes, 4, 1);
+    return 36 + bytes;
 }
 
 static unsigned blocks_per_physical(const struct scsi_lun *lun)

@@ -13,6 +13,7 @@
 #define SCSI_LUNS 256
 #define SCSI_CDB_BYTES 16
 #define SCSI_SENSE_BYTES 32
+#define SCSI_SERIAL_BYTES_MAX 36 /* a UUID with its dashes */
 #define SCSI_TRANSFER_BYTES_MAX (256 * MIB)
 
 struct scsi_disk;
@@ -21,6 +22,7 @@ struct scsi_port;
 
 struct scsi_lun_options {
     bool shared, read_only, write_through;
+    char serial[SCSI_SERIAL_BYTES_MAX + 1]; /* empty for the default */
 };
 
 struct scsi_lun {
@@ -162,6 +164,9 @@ void scsi_execute(const struct scsi_port *port, uint8_t target, unsigned lun,
  */
 void scsi_manage(const struct scsi_port *port, uint8_t target, unsigned lun,
                  enum scsi_function function, struct scsi_command *command);
+
+/* Any thread. The serial that the guest sees. Returns its length. */
+size_t scsi_lun_serial(const struct scsi_lun *lun, char serial[SCSI_SERIAL_BYTES_MAX + 1]);
 
 /* With the control lock. Commands to other LUNs go on meanwhile. */
 int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned lun, struct bdev *bdev,

@@ -156,27 +156,43 @@ static unsigned count_vms(const struct bdev_vms *vms)
     return holders_absent(controller->name, pids) ?: admission_count_staying(controller);
 }
 
+void vhost_socket_path(const struct vhost_controller_options *options, char *path, size_t size)
+{
+    const char *given = options->connect_to ?: options->socket;
+
+    snprintf(path, size, "%s%s", given ? "" : socket_prefix, given ?: options->name);
+}
+
 static int set_path(struct vhost_controller *controller,
                     const struct vhost_controller_options *options, struct error *error)
 {
-    const char *prefix = options->connect_to ? "" : socket_prefix;
-    const char *rest = options->connect_to ?: options->name;
-    size_t length = strlen(prefix) + strlen(rest);
+    const char *given = options->connect_to ?: options->socket;
+    char path[sizeof(socket_prefix) + NAME_BYTES];
 
-    if (options->connect_to && rest[0] != '/')
-        return fail(error, -EINVAL, "'connect_to' must be an absolute path, not '%.200s'", rest);
-    if (length >= sizeof(controller->path))
-        return fail(
-            error, -EINVAL,
-            "socket path '%.200s%.200s' is too long: it has %zu bytes, and the limit is %zu",
-            prefix, rest, length, sizeof(controller->path) - 1);
-    stpcpy(stpcpy(controller->path, prefix), rest);
+    if (options->connect_to && options->socket)
+        return fail(error, -EINVAL, "give 'socket' or 'connect_to', not both");
+    if (given && given[0] != '/')
+        return fail(error, -EINVAL, "'%s' must be an absolute path, not '%.200s'",
+                    options->socket ? "socket" : "connect_to", given);
+    vhost_socket_path(options, path, sizeof(path));
+    if (strlen(path) >= sizeof(controller->path))
+        return fail(error, -EINVAL,
+                    "socket path '%.400s' is too long: it has %zu bytes, and the limit is %zu",
+                    path, strlen(given ?: path), sizeof(controller->path) - 1);
+    memcpy(controller->path, path, strlen(path) + 1);
     controller->is_client = options->connect_to;
+    controller->has_chosen_path = options->socket;
 
     const struct vhost_controller *other = vhost_controller_find(controller->path, error);
     return other ? fail(error, -EEXIST, "socket '%s' belongs to controller '%s'", controller->path,
                         other->name)
                  : 0;
+}
+
+int vhost_controller_refuse_name(const char *name, struct error *error)
+{
+    return fail_for(error, -EEXIST, "exists", "controller", name,
+                    "there is already a controller '%s'; choose another name", name);
 }
 
 int vhost_controller_init(struct vhost_controller *controller,
@@ -188,8 +204,7 @@ int vhost_controller_init(struct vhost_controller *controller,
     if (rc < 0)
         return rc;
     if (vhost_controller_find(name, error))
-        return fail_for(error, -EEXIST, "exists", "controller", name,
-                        "there is already a controller '%s'; choose another name", name);
+        return vhost_controller_refuse_name(name, error);
     if (controller_count == transport_traits.controllers_max)
         return fail(error, -ENOSPC, "cannot add controller '%s': the limit is %u for one daemon",
                     name, transport_traits.controllers_max);
@@ -201,6 +216,7 @@ int vhost_controller_init(struct vhost_controller *controller,
         return rc;
 
     controller->vms.count = count_vms;
+    controller->labels = options->labels;
     controller->shared = options->shared;
     controller->is_exclusive &= !options->shared;
     controller->migratable = options->migratable;

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "base/labels.h"
 #include "base/name.h"
 #include "bdev/core/bdev.h"
 #include "vhost/ring/queue.h"
@@ -27,8 +28,10 @@ struct vhost_device_ops {
 struct vhost_controller_options {
     const char *name;
     const char *cpumask;    /* NULL: every reactor */
+    const char *socket;     /* NULL: the name, in the folder of sockets */
     const char *connect_to; /* NULL, or a socket on which the front end listens */
     struct access_options access;
+    struct labels labels;
     bool packed_ring;
     bool without_iommu; /* for a front end that takes the feature and cannot translate */
     bool shared;        /* several VMs may write at once */
@@ -55,12 +58,14 @@ struct vhost_controller {
     char name[NAME_BYTES];
     char path[SOCKET_PATH_BYTES];
     bool is_client;                         /* the front end listens at `path` */
+    bool has_chosen_path;                   /* `path` is the option `socket` */
     bool shared, migratable, without_iommu; /* the options */
     struct bdev_vms vms;                    /* for the users of its bdevs */
     void *endpoint;                         /* the transport's */
     uint64_t reactor_mask;                  /* by index */
     bool has_cpumask;
     struct coalescing coalescing;
+    struct labels labels;
     uint64_t config_version; /* grows with each change to the configuration space */
     TAILQ_ENTRY(vhost_controller) link;
 
@@ -83,6 +88,10 @@ int vhost_start(const char *socket_dir, gid_t group, struct error *error);
 /* Drains and deletes every controller, connected or not. */
 void vhost_stop(void);
 
+/* Where a controller with these options would listen, or connect to. */
+void vhost_socket_path(const struct vhost_controller_options *options, char *path, size_t size);
+/* The error for a name that is taken. */
+int vhost_controller_refuse_name(const char *name, struct error *error);
 /* By name or socket path. NULL, with `error` filled, when there is none. */
 struct vhost_controller *vhost_controller_find(const char *name, struct error *error);
 /*

@@ -16,6 +16,7 @@ from ringway.units import format_size
 RECONNECT_S = 30
 DELETE_S = 10
 POLL_S = 0.02
+SERVING_CALLS = ("vhost_create_blk_controller", "vhost_scsi_controller_add_target")
 
 
 def bdevs_of(controller: Controller) -> list[str]:
@@ -145,6 +146,8 @@ class Cargo:
                 if any((key, params.get(key)) in subjects for key in ("name", "ctrlr")):
                     # Cores are each host's own.
                     params.pop("cpumask", None)
+                    if call["method"] in SERVING_CALLS:
+                        params["keep_serial"] = True
                     yield call["method"], params
 
     def _check_disk(self, disk: Controller, here: Client) -> Iterable[str]:

@@ -33,6 +33,7 @@ static const char allowed[] =
     " bdev_reset_iostat bdev_enable_histogram bdev_get_histogram bdev_set_qos_limit"
     " bdev_set_qos_group bdev_delete_qos_group bdev_get_qos_groups vhost_create_blk_controller"
     " vhost_get_controllers vhost_delete_controller vhost_controller_set_coalescing"
+    " vhost_controller_set_labels"
     " vhost_get_queues vhost_move_queue vhost_set_balancer vhost_get_balancer"
     " vhost_create_scsi_controller vhost_start_scsi_controller vhost_scsi_controller_add_target"
     " vhost_scsi_controller_remove_target"
