@@ -1,7 +1,9 @@
 """The exceptions that a call can raise."""
 
+import errno
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 METHOD_NOT_FOUND = -32601
@@ -97,3 +99,13 @@ def if_offered(method: Callable[[], _T]) -> _T | None:
         if error.code != METHOD_NOT_FOUND:
             raise
         return None
+
+
+@contextmanager
+def unless_absent() -> Iterator[None]:
+    """Leaves the block quietly if a call is about an object that the daemon does not have."""
+    try:
+        yield
+    except RpcError as error:
+        if error.code != -errno.ENODEV:
+            raise

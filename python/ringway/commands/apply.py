@@ -82,6 +82,10 @@ def _conclude(outcome: "Outcome", dry_run: bool) -> None:
     if names := outcome.undeclared:
         more = f" and {len(names) - UNDECLARED_SHOWN} more" * (len(names) > UNDECLARED_SHOWN)
         echo(f"Not declared, and left alone: {', '.join(names[:UNDECLARED_SHOWN])}{more}.")
+    if outcome.snapshots_left:
+        echo("These snapshots are not declared, and stay; `ringway volume delete` removes one:")
+        for name in outcome.snapshots_left:
+            echo(f"  {name}")
     if not outcome.changed:
         echo("Nothing to change.")
     elif dry_run:

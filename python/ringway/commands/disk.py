@@ -20,8 +20,11 @@ from ringway.commands._arguments import (
 from ringway.commands._output import Column, json_option, print_rows, printable, report
 from ringway.desired import actions, fields, holders, remedies
 from ringway.desired.host import Host
+from ringway.desired.kinds import disk as disks
+from ringway.desired.kinds.disk import DISK_TYPES
+from ringway.desired.kinds.lun import LUN_ADDRESS
 from ringway.desired.model import Item, Key, lun_address, lun_key, provider
-from ringway.desired.sections import ACCESS, DISK_TYPES, LUN_ADDRESS, fields_of
+from ringway.desired.sections import ACCESS, fields_of
 from ringway.errors import RefusedError
 from ringway.units import format_size
 
@@ -146,7 +149,7 @@ def set_access(client: Client, /, name: str, as_json: bool, **given: Any) -> Non
     item = find(host := Host(client), "disk", name)
     if obstacle := access.obstacle(given, item.facts.get("sessions", []), host.user()):
         raise RefusedError(item.problem(obstacle))
-    actions.set_access(client, item.name, given)
+    disks.set_access(client, item.name, given)
     row = inventory.only(inventory.disks(Host(client)), name)
     shown = ", ".join(f"{key}={row[key]}" for key in ACCESS if row[key])
     report(f"{name} has {shown or 'the default access'}.", as_json, row)

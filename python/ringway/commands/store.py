@@ -18,8 +18,9 @@ from ringway.commands._arguments import (
 from ringway.commands._output import Column, json_option, print_rows, printable, report
 from ringway.desired import actions, checks, fields
 from ringway.desired.host import Host
+from ringway.desired.kinds.store import ON_FULL, create_store
 from ringway.desired.model import Item, Key, store_of
-from ringway.desired.sections import ON_FULL, fields_of
+from ringway.desired.sections import fields_of
 from ringway.errors import RefusedError
 from ringway.units import format_size
 
@@ -88,7 +89,7 @@ def create(
     _changes.check(host, item)
     if not overwrite and (problem := checks.buried_store(item, host, "--overwrite")):
         raise RefusedError(problem)
-    actions.create_store(client, item, overwrite, "--overwrite")
+    create_store(client, item, overwrite, "--overwrite")
     _report_space(client, name, as_json)
 
 

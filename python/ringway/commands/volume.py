@@ -28,8 +28,9 @@ from ringway.commands._arguments import (
 from ringway.commands._output import Column, json_option, print_json, print_rows, report
 from ringway.desired import actions, fields, remedies
 from ringway.desired.host import Host
+from ringway.desired.kinds.disk import DISK_TYPES
 from ringway.desired.model import Item, Key, store_of
-from ringway.desired.sections import ACCESS, DISK_TYPES, fields_of
+from ringway.desired.sections import ACCESS, fields_of
 from ringway.errors import RefusedError
 from ringway.units import format_size
 

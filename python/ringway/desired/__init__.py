@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ringway.desired.document import Document, from_mapping, load
     from ringway.desired.model import Options
-    from ringway.desired.runner import Outcome, apply
+    from ringway.desired.runner import Outcome, apply, dump
 
-__all__ = ["Document", "Options", "Outcome", "apply", "from_mapping", "load"]
+__all__ = ["Document", "Options", "Outcome", "apply", "dump", "from_mapping", "load"]
 
-_MODULES = {"Options": "model", "Outcome": "runner", "apply": "runner"}
+_MODULES = {"Options": "model", "Outcome": "runner", "apply": "runner", "dump": "runner"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,16 +8,17 @@ from typing import Any
 
 from jsonschema import Draft7Validator
 
-from ringway.desired import source
+from ringway.desired import naming, source
 from ringway.desired.fields import HIDDEN, Field, Fields, Settings, choice, texts_in
+from ringway.desired.kinds import kinds
+from ringway.desired.kinds.lun import LUN_ADDRESS
 from ringway.desired.model import Item, Items, Key, lun_key, validate
-from ringway.desired.sections import LUN_ADDRESS, SECTIONS, fields_of, types_of
 from ringway.errors import RefusedError
 
 ENTRIES_MAX = 20_000
 DEFAULT_TYPES = {"disk": "blk"}
 
-_SECTION_OF = {section.kind: section for section in SECTIONS.values()}
+_SECTIONS = {rules.section: name for name, rules in kinds().items() if rules.section}
 _SHAPES = {"array": "a list, with a - before each entry", "object": "a mapping of keys to values"}
 
 
@@ -35,7 +36,7 @@ class Document:
         secrets = {
             secret
             for item in self.items.values()
-            for key, field in fields_of(item.kind, item.settings).items()
+            for key, field in item.fields.items()
             if field.secret
             for secret in texts_in(item.settings[key])
         }
@@ -47,11 +48,13 @@ class Document:
 @cache
 def _entry_fields(kind: str, type_name: str | None) -> Fields:
     """All that an entry may say, with what names it."""
-    own = fields_of(kind, {"type": type_name})
+    rules = kinds()[kind]
+    own = rules.fields_for({"type": type_name})
     if kind == "lun":
         return {**LUN_ADDRESS, **own}
-    section = _SECTION_OF[kind]
-    known = {section.key: Field(section.parse_key, required=True)}
+    known = {rules.name_key: Field(rules.parse_name, required=True)}
+    if rules.renaming:
+        known["renamed_from"] = Field(rules.parse_name)
     if type_name:
         known["type"] = Field(choice(type_name), default=type_name)
     if (kind, type_name) == ("disk", "scsi"):
@@ -102,11 +105,11 @@ class _Reader:
             raise RefusedError(f"{self.origin}: {found}; write sections such as bdevs: and disks:")
         for name, entries in data.items():
             where = self.where(data, "", name)
-            if name in SECTIONS:
+            if name in _SECTIONS:
                 for entry, trail in self.listed(entries, where, name, name):
-                    self.entry(SECTIONS[name].kind, entry, trail)
+                    self.entry(_SECTIONS[name], entry, trail)
             elif not str(name).startswith("x-"):
-                self.problems.append(where + _unknown(name, SECTIONS))
+                self.problems.append(where + _unknown(name, _SECTIONS))
 
     def listed(self, entries: Any, where: str, name: str, trail: str) -> Iterator[tuple[Any, str]]:
         if _is_nothing(entries):
@@ -126,7 +129,7 @@ class _Reader:
                 )
 
     def type_of(self, kind: str, entry: Any, trail: str) -> str | None:
-        types = types_of(kind)
+        types = kinds()[kind].types()
         given = entry.get("type", DEFAULT_TYPES.get(kind))
         if isinstance(given, str) and given.lower() in types:
             return given.lower()
@@ -167,12 +170,13 @@ class _Reader:
 
     def entry(self, kind: str, entry: Any, trail: str) -> None:
         type_name = None
-        if types_of(kind) and not (type_name := self.type_of(kind, entry, trail)):
+        if kinds()[kind].types() and not (type_name := self.type_of(kind, entry, trail)):
             return
         if (settings := self.settings(kind, type_name, entry, trail)) is None:
             return
-        name, luns = settings.pop(_SECTION_OF[kind].key), settings.pop("luns", ())
-        self.add(Item(Key(kind, name), settings, self.where(entry, trail)))
+        name, luns = settings.pop(kinds()[kind].name_key), settings.pop("luns", ())
+        old = settings.pop("renamed_from", None)
+        self.add(Item(Key(kind, name), settings, self.where(entry, trail), renamed_from=old))
         for lun, place in self.listed(luns, self.where(entry, trail), "luns", f"{trail}.luns"):
             if (settings := self.settings("lun", None, lun, place)) is not None:
                 key = lun_key(name, settings.pop("target"), settings.pop("lun"))
@@ -193,6 +197,7 @@ def from_mapping(data: Any, origin: str = "the document") -> Document:
     """Check what a YAML or JSON parser gave. Raise RefusedError with all its mistakes."""
     reader = _Reader(origin)
     reader.read(data)
+    reader.problems += naming.mistakes(reader.items)
     if reader.problems:
         raise RefusedError(*reader.problems)
     return Document(reader.items)

@@ -59,14 +59,6 @@ def text(value: Any) -> str:
     return str(value)
 
 
-def text_mapping(value: Any) -> dict[str, str]:
-    """For a Field whose shape is "object"."""
-    return {
-        text(key): str(member) if type(member) is int else text(member)
-        for key, member in value.items()
-    }
-
-
 def name(value: Any, bytes_max: int = NAME_BYTES_MAX) -> str:
     word = text(value)
     if "/" in word or word in (".", "..") or len(word.encode()) > bytes_max:
@@ -183,3 +175,4 @@ def block_size_field(default: int | None = None) -> Field:
 
 UUID_FIELD = Field(uuid, "Its UUID. By default, one that follows from its type and name.")
 READONLY_FIELD = flag_field("Refuse writes.")
+BDEV_FIELD = Field(bdev_name, "A bdev, or STORE/VOLUME.", required=True)

@@ -1,31 +1,32 @@
 """The objects of a host, as they are declared and as they are found."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ringway.desired.backends import Backend, backends
-from ringway.desired.fields import Settings
+from ringway.desired.fields import Fields, Settings
+from ringway.desired.kinds import Kind, kinds
 
 
 class Key(NamedTuple):
-    """`kind` is bdev, split, store, volume, group, limit, disk or lun."""
+    """`kind` is one of kinds.NAMES."""
 
     kind: str
     name: str
 
     def __str__(self) -> str:
-        words = {"split": "split of", "limit": "limits of", "lun": "LUN"}
-        return f"{words.get(self.kind, self.kind)} '{self.name}'"
+        rules = kinds().get(self.kind)
+        return f"{(rules and rules.title) or self.kind} '{self.name}'"
 
 
 @dataclass(frozen=True)
 class Item:
-    """One object. `where` starts a message about a declared one, and the rest is for found ones.
+    """One object. `where` starts a message about a declared one, which may have `renamed_from`.
 
-    `missing` is why the daemon cannot restore it, and `facts` is what else the daemon says of it.
-    `cause` is the missing object at the bottom of what it waits for.
+    The rest is for found ones. `missing` is why the daemon cannot restore it, and `facts` is what
+    else it says of it. `cause` is the missing object at the bottom of what it waits for.
     """
 
     key: Key
@@ -34,6 +35,7 @@ class Item:
     missing: str | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)
     cause: Key | None = None
+    renamed_from: str | None = None
 
     @property
     def name(self) -> str:
@@ -42,6 +44,14 @@ class Item:
     @property
     def kind(self) -> str:
         return self.key.kind
+
+    @property
+    def rules(self) -> Kind:
+        return kinds()[self.key.kind]
+
+    @property
+    def fields(self) -> Fields:
+        return self.rules.fields_for(self.settings)
 
     @property
     def backend(self) -> Backend:
@@ -57,15 +67,15 @@ class Item:
         """The bdev that it is on."""
         if self.kind == "bdev":
             return None
-        return self.name if self.kind in ("split", "limit") else self.settings.get("bdev")
+        return self.name if self.rules.name_key == "bdev" else self.settings.get("bdev")
 
     @property
     def children(self) -> tuple[str, ...]:
         """All the bdevs that it is on."""
         if self.kind != "bdev":
             return (self.bdev,) if self.bdev else ()
-        key = self.backend.children_key
-        return self.settings[key] if key else ()
+        below = self.settings[key] if (key := self.backend.children_key) else ()
+        return (below,) if isinstance(below, str) else below
 
     @property
     def source(self) -> str | None:
@@ -73,6 +83,18 @@ class Item:
         if "source" not in self.facts:
             return self.settings.get("from_bdev")
         return str(self.facts["source"]["name"]) if self.facts["source"] else None
+
+    def with_bdevs(self, translate: Callable[[str], str]) -> "Item":
+        """The same, with another name for each bdev that it is on or reads from."""
+        if self.rules.name_key == "bdev":
+            return replace(self, key=Key(self.kind, translate(self.name)))
+        keys = (self.backend.children_key,) if self.kind == "bdev" else ("bdev", "from_bdev")
+        names = {
+            key: translate(value) if isinstance(value, str) else tuple(map(translate, value))
+            for key in keys
+            if key and (value := self.settings.get(key))
+        }
+        return replace(self, settings=self.settings | names)
 
     def problem(self, text: str) -> str:
         return f"{self.where}{self.key}: {text}"
@@ -108,8 +130,8 @@ def disk_of(item: Item) -> Key:
 
 
 def is_unseen_volume(bdev: str | None) -> bool:
-    """The daemon knows a volume that is not there only by its UUID."""
-    return bool(re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){4}[0-9a-f]{8}", bdev or ""))
+    """The daemon knows a volume that is not there, and its parts, only by its UUID."""
+    return bool(re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){4}[0-9a-f]{8}(p[0-9]+)*", bdev or ""))
 
 
 def store_of(volume: str) -> Key:
@@ -118,30 +140,20 @@ def store_of(volume: str) -> Key:
 
 def provider(bdev: str, items: Mapping[Key, Item]) -> Key | None:
     """The object that makes a bdev. For a volume that is not known, that is its store."""
-    if "/" in bdev:
-        return next((key for key in (Key("volume", bdev), store_of(bdev)) if key in items), None)
-    if (item := items.get(Key("bdev", bdev))) and not item.backend.has_namespaces:
-        return item.key
-    if not (part := re.fullmatch(r"(.+)([np])(0|[1-9][0-9]*)", bdev)):
-        return None
-    if part[2] == "p":
-        item = items.get(Key("split", part[1]))
-        return item.key if item and int(part[3]) < item.settings["count"] else None
-    item = items.get(Key("bdev", part[1]))
-    return item.key if item and item.backend.has_namespaces else None
+    whole = items.get(Key("volume" if "/" in bdev else "bdev", bdev))
+    if whole and not (whole.kind == "bdev" and whole.backend.has_namespaces):
+        return whole.key
+    part = re.fullmatch(r"(.+)([np])(0|[1-9][0-9]*)", bdev)
+    if part and (item := items.get(Key("split" if part[2] == "p" else "bdev", part[1]))):
+        is_split = item.kind == "split"
+        if int(part[3]) < item.settings["count"] if is_split else item.backend.has_namespaces:
+            return item.key
+    return store_of(bdev) if "/" in bdev and store_of(bdev) in items else None
 
 
 def bases(item: Item, items: Items) -> list[Key]:
     """The objects among `items` that must be there before this one."""
-    keys = [provider(child, items) for child in item.children]
-    if item.kind == "volume":
-        keys.append(store_of(item.name))
-        if origin := item.settings.get("clone_of"):
-            keys.append(Key("volume", origin))
-    elif item.kind == "limit":
-        keys.append(Key("group", item.settings["group"]))
-    elif item.kind == "lun":
-        keys.append(Key("disk", lun_address(item)[0]))
+    keys = [*(provider(child, items) for child in item.children), *item.rules.bases(item)]
     return [key for key in keys if key and key in items]
 
 
@@ -171,25 +183,4 @@ def disks_waiting_for(missing: Item, items: Items) -> list[Item]:
 
 def validate(item: Item) -> None:
     """Raise ValueError for settings that do not go together."""
-    settings = item.settings
-    if item.kind == "bdev":
-        item.backend.validate(item.own)
-    elif item.kind == "volume" and settings.get("from_bdev"):
-        if settings["clone_of"] or settings.get("image") or settings.get("raw"):
-            raise ValueError("a volume from a bdev has no image, and is no clone of a snapshot")
-        if not settings["thin"]:
-            raise ValueError("a volume from a bdev is thin, until it is inflated")
-        if "/" in settings["from_bdev"] and store_of(settings["from_bdev"]) == store_of(item.name):
-            raise ValueError("its bdev is in the same store; make it a clone of a snapshot instead")
-    elif item.kind == "volume" and settings.get("image"):
-        if settings["clone_of"] or not settings["thin"]:
-            raise ValueError("a volume from an image is thin, and is no clone")
-    elif item.kind == "volume" and (settings.get("raw") or settings.get("freeze")):
-        raise ValueError("raw and freeze are for a volume with an image, and freeze for from_bdev")
-    elif item.kind == "volume" and settings["clone_of"]:
-        if store_of(settings["clone_of"]) != store_of(item.name):
-            raise ValueError("a clone must be in the store of its snapshot")
-        if not settings["thin"]:
-            raise ValueError("a clone is always thin")
-    elif bool(settings.get("coalescing_delay_us")) != bool(settings.get("coalescing_iops")):
-        raise ValueError("give both coalescing_delay_us and coalescing_iops, or neither")
+    item.rules.validate(item)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ringway.desired.host import Host
 from ringway.desired.model import Item, Items, Key, is_unseen_volume, provider, store_of
+from ringway.desired.naming import old_key
 from ringway.desired.sections import ACCESS
 
 
@@ -75,6 +76,9 @@ def completed(declared: Items, host: Host) -> Items:
     everything = host.items | wanted
     block_sizes = {p: item.settings.get("block_size") for p, item in host.bdevs_by_location.items()}
 
+    def predecessor(item: Item) -> Item | None:
+        return host.items.get(item.key) or host.items.get(old_key(item))
+
     def kept(item: Item, found: Item | None) -> dict[str, object]:
         settings = item.settings
         if item.kind == "bdev" and (place := item.backend.location(item.own)) in block_sizes:
@@ -93,6 +97,6 @@ def completed(declared: Items, host: Host) -> Items:
         return {}
 
     return {
-        key: replace(item, settings=item.settings | kept(item, host.items.get(key)))
+        key: replace(item, settings=item.settings | kept(item, predecessor(item)))
         for key, item in wanted.items()
     }

@@ -6,9 +6,8 @@ from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
 from ringway.client import Client
-from ringway.desired import actions, checks, holders, places, remedies, render
-from ringway.desired.compare import Gap, gap
-from ringway.desired.host import Host
+from ringway.desired import actions, checks, guards, places, remedies, render
+from ringway.desired.kinds import NAMES, Gap
 from ringway.desired.model import (
     Item,
     Items,
@@ -21,11 +20,11 @@ from ringway.desired.model import (
     provider,
     store_of,
 )
+from ringway.desired.naming import RenamedHost, old_key
 from ringway.errors import RefusedError
-from ringway.vm.census import Mention
 
-# Storage is staged by its depth. These follow it, so that no guest sees a disk without its limits.
-_LATE_STAGES = {"group": 1_000_000, "limit": 1_000_001, "disk": 1_000_002, "lun": 1_000_003}
+# Storage is staged by its depth, and the other kinds follow it.
+_AFTER_STORAGE = 1_000_000
 _LAST_STAGE = 2_000_000
 
 
@@ -58,20 +57,14 @@ def _stages(items: Items) -> dict[Key, int]:
     try:
         for key in TopologicalSorter(graph).static_order():
             depth = max((stages[base] for base in graph[key]), default=0) + 1
-            stages[key] = _LATE_STAGES.get(key.kind, depth)
+            late = _AFTER_STORAGE + 1 + NAMES.index(key.kind)
+            stages[key] = depth if items[key].rules.is_storage else late
     except CycleError as error:
         loop = [items[key] for key in error.args[1]]
         first = next((item for item in loop if item.where), loop[0])
         path = ", ".join(str(item.key) for item in loop[1:])
         raise RefusedError(first.problem(f"these are built on each other: {path}")) from None
     return stages
-
-
-def _parts(disk: Key, items: Items) -> list[Item]:
-    """What has a disk's data: its LUNs, or itself."""
-    if items[disk].settings["type"] == "blk":
-        return [items[disk]]
-    return [item for item in items.values() if item.kind == "lun" and disk_of(item) == disk]
 
 
 class Plan:
@@ -83,17 +76,24 @@ class Plan:
     """
 
     def __init__(
-        self, declared: Items, host: Host, options: Options, returning: dict[Key, str] | None = None
+        self,
+        declared: Items,
+        host: RenamedHost,
+        options: Options,
+        returning: dict[Key, str] | None = None,
     ) -> None:
         self._host, self._options, self._found = host, options, host.items
-        self._wanted = {item.key: item for item in map(host.normalised, declared.values())}
+        entries = [*map(host.normalised, declared.values())]
+        self._lapsed = {i.key: i.problem(why) for i in entries if (why := i.rules.lapse(i, host))}
+        self._wanted = {item.key: item for item in entries if item.key not in self._lapsed}
         self._all = self._found | self._wanted
         self._stages, self._old_stages = _stages(self._all), _stages(self._found)
         self._problems: list[str] = []
         self._gaps = {
             key: difference
             for key, item in self._wanted.items()
-            if key in self._found and (difference := gap(item, self._found[key], host))
+            if key in self._found
+            and (difference := item.rules.gap(item, self._found[key], host)).keys
         }
         # A bdev that stays may be elsewhere than is declared, as a drive that the kernel renamed.
         self._final = self._all | {
@@ -104,7 +104,8 @@ class Plan:
         self.waiting = self._find_waiting()
         self._refuse(*checks.lookalikes(self._wanted, self._found))
         self._refuse(*checks.references(self._wanted, host, set(self.waiting)))
-        self.undeclared = self._find_undeclared()
+        self._superseded = self._find_superseded()
+        self.undeclared, self._spared = self._find_undeclared()
         self._going = self._find_going()
         self.returning = (returning or {}) | {
             key: self._found[key].facts["uuid"]
@@ -113,7 +114,7 @@ class Plan:
         }
         self._going |= dict.fromkeys(self._find_orphans(), "its volume is given up")
         self.after = {key: item for key, item in self._found.items() if key not in self._going}
-        self.steps = [*self._removals(), *self._additions()]
+        self.steps = [*self._renames(), *self._removals(), *self._additions()]
         self.steps.sort(key=lambda step: step.stage)
         final = self.after | self._wanted
         self._refuse(*self._problems, *checks.claims(final, self._found), *checks.repeats(final))
@@ -127,12 +128,17 @@ class Plan:
         self._problems.append(self._all[key].problem(reason))
 
     def remarks(self) -> Iterator[str]:
+        yield from self._lapsed.values()
         for key, item in self._wanted.items():
             is_settled = key.kind == "bdev" and key in self._found and key not in self._gaps
             if is_settled and (remark := item.backend.remark(item.own, self._found[key].own)):
                 yield item.problem(remark)
             if trouble := remedies.source_trouble(item):
                 yield item.problem("; ".join(trouble))
+
+    def snapshots_left(self) -> list[Key]:
+        """The read-only volumes that are not declared, and that even --prune leaves."""
+        return sorted(key for key in self._spared if key in self.after)
 
     def _is_doomed(self, key: Key) -> bool:
         """Whether a store that is recorded, but is missing or damaged, may be made anew."""
@@ -162,9 +168,29 @@ class Plan:
                 waiting[key] = remedies.missing_problem(found, self._found)
         return waiting
 
-    def _find_undeclared(self) -> list[Key]:
-        """What --prune removes: all but what is declared, what that is on, and snapshots."""
+    def _find_superseded(self) -> dict[Key, str]:
+        """What goes because it is made anew under another name, with a controller's LUNs."""
+        olds = {
+            old_key(item): f"it is renamed to '{item.name}'"
+            for key, item in self._wanted.items()
+            if item.renamed_from and item.rules.renaming == "anew" and key not in self.waiting
+        }
+        return {
+            key: olds[whole]
+            for key, item in self._found.items()
+            if (whole := disk_of(item) if key.kind == "lun" else key) in olds
+        }
+
+    def _find_undeclared(self) -> tuple[list[Key], list[Key]]:
+        """What --prune removes, and the snapshots that it spares.
+
+        It removes all but what is declared, what that is on, and snapshots.
+        """
         kept = set(self._wanted)
+        # One whose rename has to wait keeps its old name until then.
+        olds = {old_key(item) for item in self._wanted.values()} & self._found.keys()
+        renamed_later = olds - self._superseded.keys() - kept
+        kept |= renamed_later
         has_unseen_store = any(key.kind == "store" for key in self.waiting)
         for key, item in self._wanted.items():
             # A leg stays for as long as its mirror has it.
@@ -172,10 +198,14 @@ class Plan:
                 kept.update(bases(self._found[key], self._all))
         for key in reversed(self._stages):
             item = self._all[key]
-            if key.kind == "limit" and item.missing:
+            if key.kind == "lun" and disk_of(item) in renamed_later:
+                kept.add(key)
+            if item.rules.name_key == "bdev" and item.missing:
                 # It can be forgotten only with its bdev, which may be a volume of an unseen store.
                 base = provider(key.name, self._all)
-                if base in self._wanted or (base is None and has_unseen_store):
+                if (base in self._wanted and key.kind == "limit") or (
+                    not base and has_unseen_store
+                ):
                     kept.add(key)
             if key in kept:
                 kept.update(needs(item, self._all))
@@ -184,13 +214,16 @@ class Plan:
         patient = {
             key.name.partition("/")[0] for key in kept & set(self.waiting) if key.kind == "lun"
         }
-        return [
+        snapshots = (key for key, item in self._found.items() if item.facts.get("is_read_only"))
+        undeclared = [
             key
             for key, item in self._found.items()
             if key not in kept
+            and key not in self._superseded
             and not (item.facts.get("is_read_only") or item.facts.get("is_importing"))
             and not (key.kind == "lun" and item.missing and key.name.partition("/")[0] in patient)
         ]
+        return undeclared, [key for key in snapshots if key not in self._wanted]
 
     def _keep_sources(self, kept: set[Key]) -> None:
         """A snapshot stays for as long as its store does, and so does what it reads from."""
@@ -206,16 +239,21 @@ class Plan:
     def _find_going(self) -> dict[Key, str]:
         """What has to be taken down, for good or to be made again, each with the reason."""
         going = dict.fromkeys(self.undeclared if self._options.prune else [], "it is not declared")
+        going |= self._superseded
         for key in self._old_stages:
             found, difference = self._found[key], self._gaps.get(key)
-            base = next((base for base in bases(found, self._found) if base in going), None)
+            below = (base for base in bases(found, self._found) if base in going)
+            base = next(below, None)
             if key in going:
                 continue
             if difference and difference.remedy == "replace" and key not in self.waiting:
                 going[key] = render.transitions(self._wanted[key], found, difference.keys)
             elif found.missing and self._is_doomed(key) and key not in self.waiting:
                 going[key] = "it is missing or damaged"
-            elif base and base.kind != "group":
+            elif base and self._found[base].rules.is_joined:
+                if base in bases(self._all[key], self._all) and base in self._superseded:
+                    self._object(base, f"{going[base]}, but {key} has the old name; declare that")
+            elif base:
                 going[key] = f"it is on {base}"
                 self._check_leg(found, base)
                 if key not in self._wanted and key.kind != "volume" and not found.missing:
@@ -271,13 +309,24 @@ class Plan:
             ):
                 return self._host.store_in(base.settings["path"]) == store.name
             return not self._is_doomed(store)
-        key = provider(old, self._found)
-        while key and key.kind != "bdev":
-            if key in self._gaps and self._gaps[key].reason:
+        pending = [key] if (key := provider(old, self._found)) else []
+        while pending:
+            key = pending.pop()
+            if key.kind != "bdev" and key in self._gaps and self._gaps[key].reason:
                 return False
-            key = next(iter(bases(self._found[key], self._found)), None)
+            pending += bases(self._found[key], self._found)
         place = places.location(old, self._found)
         return bool(place) and place == places.location(new, self._final)
+
+    def _renames(self) -> Iterator[Step]:
+        """They come first, since all other steps use the new names."""
+        for key, old in self._host.renames.items():
+            item = self._wanted[key]
+            if flaw := checks.unfit_name(item):
+                self._object(key, flaw)
+            run = partial(item.rules.rename, old=old, new=key.name)
+            stage = -2 * _LAST_STAGE + NAMES.index(key.kind)
+            yield Step(stage, "rename", key, f"from '{old}'", run, item.where)
 
     def _removals(self) -> Iterator[Step]:
         for key, reason in self._going.items():
@@ -291,11 +340,10 @@ class Plan:
             if loss and not self._options.destroy_data:
                 self._object(key, f"{reason}, so {loss}; --destroy-data allows that")
             self._check_unplugging(found, reason)
-            # A group goes when its members have left it.
-            stage = _LAST_STAGE if key.kind == "group" else -self._old_stages[key]
+            stage = _LAST_STAGE if found.rules.is_joined else -self._old_stages[key]
             if found.missing and key in self._wanted and key.kind in ("disk", "lun"):
                 # Its volume may yet turn up, and until then the saved call is worth keeping.
-                stage = _LATE_STAGES["group"] - 1
+                stage = _AFTER_STORAGE
             undo = None if loss or found.missing else partial(actions.restore, found=found)
             yield Step(stage, action, key, reason, run, destroys_data=bool(loss), undo=undo)
 
@@ -316,7 +364,7 @@ class Plan:
         if key.kind == "store" and key in self._wanted:
             bdev = found.settings["bdev"]
             self._object(key, f"it is on '{bdev}', and cannot move; declare that, or delete it")
-        elif key.kind in ("store", "volume") or (key.kind == "bdev" and found.backend.volatile):
+        elif found.rules.is_stored or (key.kind == "bdev" and found.backend.volatile):
             loss = loss or "its data would be deleted"
         return "remove", partial(actions.remove, item=found, unplug=self._options.unplug), loss
 
@@ -336,52 +384,16 @@ class Plan:
     def _check_unplugging(self, found: Item, reason: str) -> None:
         if found.kind not in ("disk", "lun"):
             return
-        disk = self._found[disk_of(found)]
-        if found.kind == "lun" and (self._options.unplug or disk.key in self._going):
+        if found.kind == "lun" and (self._options.unplug or disk_of(found) in self._going):
             return
-        if not found.missing and (vm := holders.running_vm(disk.facts)):
-            holder, advice = vm, "stop the VM, or detach the disk from it"
-        elif domain := self._harmed_domain(found, disk):
-            holder, advice = f"{domain} has it", domain.remedy
-        else:
-            return
-        if found.kind == "lun":
-            advice = "--unplug takes it from the VM"
-        self._object(found.key, f"it has to go ({reason}), but {holder}; {advice}")
-
-    def _harmed_domain(self, found: Item, disk: Item) -> Mention | None:
-        """One that is shut off does not notice a disk that comes back on the same socket."""
-        wanted = self._wanted.get(found.key)
-        comes_back = wanted and all(
-            wanted.settings.get(key) == found.settings.get(key) for key in ("type", "connect_to")
-        )
-        if comes_back and found.missing and disk.name not in self._options.repoint:
-            return None
-        domains = holders.domains(disk, self._host.census)
-        return next((each for each in domains if each.state != "defined" or not comes_back), None)
+        if harm := guards.unplugging(found, self._host, self._wanted, self._options):
+            self._object(found.key, f"it has to go ({reason}), but {harm}")
 
     def _check_repointing(self, item: Item, may_appear: bool) -> None:
-        """A VM that is stopped, or that waits for a missing disk, would go on with other data."""
-        disk = self._found.get(disk_of(item))
-        if not disk or disk.name in self._options.repoint:
+        if disk_of(item).name in self._options.repoint:
             return
-        if disk.settings["type"] != self._all[disk.key].settings["type"]:
-            # Then it is enough that some of the old data is among the new.
-            olds, news = (_parts(disk.key, items) for items in (self._found, self._wanted))
-            news = news if item.key == disk.key else []
-        else:
-            olds, news = [self._found[item.key]] if item.key in self._found else [], [item]
-        changes = [
-            None
-            if may_appear and is_unseen_volume(old.bdev)
-            else places.upheaval(old.bdev, new.bdev, self._found, self._final)
-            for old in olds
-            for new in news
-            if new.bdev
-        ]
-        if changes and all(changes):
-            advice = f"if that is meant, and its VM is stopped, give --repoint {disk.name}"
-            self._object(item.key, f"{changes[0]}; {advice}")
+        if harm := guards.repointing(item, self._found, self._wanted, self._final, may_appear):
+            self._object(item.key, harm)
 
     def _additions(self) -> Iterator[Step]:
         unexplored: set[Key] = set()
@@ -398,7 +410,7 @@ class Plan:
                 yield Step(-_LAST_STAGE, "prepare", key, preparation, run, item.where, reveals=True)
             if key in self.waiting:
                 continue
-            is_new = key not in self.after and not self._is_void(item)
+            is_new = key not in self.after and not item.rules.is_void(item)
             may_appear = not unexplored.isdisjoint(below)
             if key.kind == "store" and key in self._going:
                 may_appear = may_appear and key in self.returning
@@ -428,10 +440,12 @@ class Plan:
 
     def _is_stored(self, key: Key, may_appear: bool) -> bool:
         """Whether it may be found on its storage, and then need not be made."""
-        return key in self.returning or (may_appear and key.kind in ("store", "volume"))
+        return key in self.returning or (may_appear and self._all[key].rules.is_stored)
 
     def _may_hold_data(self, item: Item) -> bool:
         """Of an object that is new."""
+        if item.kind == "bdev" and item.children:
+            return any(child in self._host.bdevs for child in item.children)
         if item.kind == "bdev":
             return not item.backend.is_blank(item.own)
         return (
@@ -440,11 +454,6 @@ class Plan:
             and bool(places.location(item.name, self._all))
         )
 
-    @staticmethod
-    def _is_void(item: Item) -> bool:
-        """The daemon does not list limits that limit nothing."""
-        return item.kind == "limit" and not any(item.settings.values())
-
     def _creation(self, item: Item, stage: int, may_appear: bool) -> Step:
         key, action, detail = item.key, "create", render.summary(item)
         run: Callable[[Client], None] = partial(actions.create, item=item)
@@ -452,22 +461,22 @@ class Plan:
         self.after[key] = item
         undo = partial(actions.withdraw, item=item)
         if key in self.returning:
-            run = partial(actions.open_store, item=item, uuid=self.returning[key])
+            run = partial(actions.create, item=replace(item, facts={"uuid": self.returning[key]}))
             return Step(stage, "open", key, detail, run, item.where, reveals=True, undo=undo)
         if key.kind == "store":
             flag = f"--overwrite {key.name}"
-            run = partial(
-                actions.create_store, item=item, overwrite=overwrite, how_to_overwrite=flag
-            )
+            run = partial(actions.create, item=replace(item, facts={"may_overwrite": overwrite}))
             if not (overwrite or may_appear or provider(item.bdev or "", self._all) in self._going):
                 self._object_to_burial(item, flag)
             for other in [] if overwrite else self._going:
                 if other.kind in ("disk", "lun", "split") and self._found[other].bdev == item.bdev:
                     self._object(key, f"{other} has its data there; {flag} destroys that")
-        if may_appear and key.kind in ("store", "volume"):
+        if may_appear and item.settings.get("readonly") and item.rules.is_stored:
+            action, detail = "find", "it cannot be made"
+        elif may_appear and item.rules.is_stored:
             detail += "; unless it is found there" if detail else "if it is found there"
-        reveals = key.kind in ("bdev", "split")
-        stays = key.kind in ("store", "volume", "group")
+        reveals = item.rules.is_storage and not item.rules.is_stored
+        stays = item.rules.is_stored or item.rules.is_joined
         return Step(
             stage, action, key, detail, run, item.where, overwrite, reveals, None if stays else undo
         )
@@ -480,7 +489,7 @@ class Plan:
         found = self._found[item.key]
         changed = {key: item.settings[key] for key in difference.keys}
         self.after[item.key] = replace(found, settings=found.settings | changed)
-        if self._is_void(item):
+        if item.rules.is_void(item):
             del self.after[item.key]
         action = "grow" if difference.keys == ["size"] else "change"
         detail = render.transitions(item, found, difference.keys)

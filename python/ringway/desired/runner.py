@@ -7,8 +7,8 @@ from typing import Any
 
 from ringway.client import Client
 from ringway.desired.document import Document
-from ringway.desired.host import Host
 from ringway.desired.model import Items, Options
+from ringway.desired.naming import RenamedHost, survey
 from ringway.desired.places import completed
 from ringway.desired.planner import Plan, Step
 from ringway.desired.render import render
@@ -27,6 +27,7 @@ class Outcome:
     after: str = ""
     waiting: list[str] = field(default_factory=list)
     undeclared: list[str] = field(default_factory=list)
+    snapshots_left: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     #: The step that failed has taken effect in part, or may yet do so.
@@ -53,6 +54,7 @@ class Outcome:
             "diff": {"before": self.before, "after": self.after},
             "waiting": self.waiting,
             "undeclared": self.undeclared,
+            "snapshots_left": self.snapshots_left,
             "notes": self.notes,
             "error": self.error,
         }
@@ -103,14 +105,14 @@ def _converge(
     plan = first
     while plan.steps:
         _run_round(client, plan, report)
-        plan = Plan(declared, Host(client, declared), options, plan.returning)
+        plan = Plan(declared, survey(client, declared)[1], options, plan.returning)
         _check_sequel(plan, first, done)
     return plan
 
 
 def _put_back(client: Client, before: Items, first: Plan, done: list[Step], report: Report) -> str:
     """After a failure, leave nothing down that was only to be made anew. Says how that went."""
-    now = Host(client).items
+    now = RenamedHost(client, {}, {}).items
     taken_down = {step.key for step in done if step.undo and step.action in ("remove", "close")}
     if not any(key in first.after and key not in now for key in taken_down):
         return ""
@@ -162,8 +164,8 @@ def apply(
         return printable_lines(document.without_secrets(text))
 
     try:
-        host = Host(client, document.items)
-        outcome.before = outcome.after = render(host.items)
+        now, host = survey(client, document.items)
+        outcome.before = outcome.after = render(now)
         declared = completed(document.items, host)
         plan = first = Plan(declared, host, options)
         if dry_run:
@@ -183,7 +185,7 @@ def apply(
                     outcome.error += shown(
                         _put_back(client, host.items, first, outcome.changes, report)
                     )
-            outcome.after = render(Host(client, declared).items)
+            outcome.after = render(RenamedHost(client, declared, {}).items)
             # A step of several calls can fail after its first.
             outcome.is_uncertain |= not outcome.changes and outcome.after != outcome.before
         remarks = [] if outcome.error else _check_saved(client)
@@ -196,5 +198,12 @@ def apply(
         for key, cause in plan.waiting.items()
     ]
     outcome.undeclared = [] if options.prune else [printable(str(key)) for key in plan.undeclared]
+    left = plan.snapshots_left() if options.prune else []
+    outcome.snapshots_left = [printable(key.name) for key in left]
     outcome.notes = [shown(remark) for remark in (*plan.remarks(), *remarks)]
     return outcome
+
+
+def dump(client: Client, *, uuids: bool = False) -> str:
+    """The text of a document that declares what the daemon has, and so changes nothing there."""
+    return render(RenamedHost(client, {}, {}).items, uuids) or "{}\n"

@@ -31,7 +31,7 @@ class Backend:
     has_namespaces: ClassVar[bool] = False
     #: It makes bdevs with another type's method. One that is not declared counts as that type's.
     borrows_method: ClassVar[bool] = False
-    #: The setting that lists the bdevs which it is built on.
+    #: The setting that names the bdev which it is built on, or lists several.
     children_key: ClassVar[str | None] = None
     #: It serves on without some of those.
     is_redundant: ClassVar[bool] = False
