@@ -7,6 +7,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <syslog.h>
 #include <time.h>
 #include <unistd.h>
 #include <wchar.h>
@@ -22,6 +25,8 @@ _Static_assert(LINE_BYTES <= PIPE_BUF, "a line must be one atomic write");
 static int buffer_in = -1, buffer_out = -1;
 static uint64_t dropped;
 static pthread_t writer;
+static unsigned printed_levels = UINT_MAX, syslog_levels;
+static int syslog_fd = -1;
 
 static void write_out(const char *text, size_t bytes)
 {
@@ -117,9 +122,45 @@ void log_stop(void)
     pthread_timedjoin_np(writer, NULL, &deadline);
 }
 
+void log_set_printed_levels(unsigned count)
+{
+    store_relaxed(&printed_levels, count);
+}
+
+int log_set_syslog_levels(unsigned count)
+{
+    if (count && syslog_fd < 0 &&
+        (syslog_fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)) < 0)
+        return -errno;
+    store_release(&syslog_levels, count);
+    return 0;
+}
+
+/* syslog() locks, allocates and waits, so a reactor could not call it. */
+static void send_to_syslog(enum log_level level, const char *text, int length)
+{
+    static const int priorities[] = {LOG_ERR, LOG_WARNING, LOG_NOTICE, LOG_INFO};
+    static const struct sockaddr_un address = {AF_UNIX, _PATH_LOG};
+    char datagram[LINE_BYTES + 32];
+    int bytes = snprintf(datagram, sizeof(datagram), "<%d>ringwayd[%d]: %.*s",
+                         LOG_DAEMON | priorities[level], (int)getpid(), length, text);
+
+    sendto(syslog_fd, datagram, bytes, 0, (const struct sockaddr *)&address, sizeof(address));
+}
+
+static void print(const char *line, size_t length)
+{
+    int fd = load_acquire(&buffer_in);
+
+    if (fd < 0)
+        write_out(line, length);
+    else if (write(fd, line, length) < 0)
+        __atomic_fetch_add(&dropped, 1, __ATOMIC_RELAXED);
+}
+
 void log_line(enum log_level level, const char *format, ...)
 {
-    static const char *const names[] = {"error", "warning", "info"};
+    static const char *const names[] = {"error", "warning", "info", "detail"};
     int saved_errno = errno;
     char line[LINE_BYTES];
     struct timespec now;
@@ -130,18 +171,17 @@ void log_line(enum log_level level, const char *format, ...)
     size_t length = strftime(line, sizeof(line), "%FT%T", gmtime_r(&now.tv_sec, &date));
     length += snprintf(line + length, sizeof(line) - length, ".%03ldZ %s: ", now.tv_nsec / 1000000,
                        names[level]);
+    size_t start = length;
     va_start(arguments, format);
     vsnprintf(line + length, sizeof(line) - length, format, arguments);
     va_end(arguments);
 
     length = make_printable(line);
+    if (level < load_acquire(&syslog_levels))
+        send_to_syslog(level, line + start, (int)(length - start));
     line[length++] = '\n';
-
-    int fd = load_acquire(&buffer_in);
-    if (fd < 0)
-        write_out(line, length);
-    else if (write(fd, line, length) < 0)
-        __atomic_fetch_add(&dropped, 1, __ATOMIC_RELAXED);
+    if (level < load_relaxed(&printed_levels))
+        print(line, length);
     errno = saved_errno;
 }
 

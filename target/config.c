@@ -7,11 +7,13 @@
 #include "target/objects/restore.h"
 #include "target/rpc/call.h"
 #include "target/rpc/scanner.h"
+#include "target/spdk/adapter.h"
 
 struct config {
     char *path;
     char *text; /* kept, to find lines in */
     json_t *root;
+    bool from_spdk;
 };
 
 /* Where the nth member of the object or array at or after `text` starts. */
@@ -76,7 +78,7 @@ static int bad_shape(const struct config *config, json_t *value, const char *exp
 }
 
 /* With `apply` false, only checks. A list in place of a call is one of SPDK's batches. */
-static int walk_calls(const struct config *config, json_t *calls, bool apply, struct error *error)
+static int walk_calls(struct config *config, json_t *calls, bool apply, struct error *error)
 {
     char text[sizeof(error->text) + 64];
     json_t *call;
@@ -96,6 +98,7 @@ static int walk_calls(const struct config *config, json_t *calls, bool apply, st
         if (!rpc_parse(call, error, REQUIRED("method", &method), OPTIONAL("params", &params)))
             return fail_at(config, call, error);
         if (!apply) {
+            spdk_adapt_call(method, params, &config->from_spdk);
             objects_foresee(method, params);
             continue;
         }
@@ -104,14 +107,16 @@ static int walk_calls(const struct config *config, json_t *calls, bool apply, st
         if (!result) {
             error_format(error, -EINVAL, "%.100s: %s", method,
                          rpc_error_text(error, text, sizeof(text)));
-            return fail_at(config, call, error);
+            fail_at(config, call, error);
+            if (!spdk_forgives(error))
+                return error->code;
         }
         json_decref(result);
     }
     return 0;
 }
 
-static int walk(const struct config *config, bool apply, struct error *error)
+static int walk(struct config *config, bool apply, struct error *error)
 {
     json_t *subsystems = NULL, *subsystem;
     size_t index;
@@ -218,7 +223,7 @@ struct config *config_read(const char *path, struct error *error)
     return NULL;
 }
 
-int config_apply(const struct config *config, struct error *error)
+int config_apply(struct config *config, struct error *error)
 {
     return walk(config, true, error);
 }

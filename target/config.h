@@ -7,7 +7,8 @@ struct config;
 
 /* Reads a file and checks its shape. Every error names the file and the line. */
 struct config *config_read(const char *path, struct error *error);
-/* In a task. Makes the calls in order, and stops at the first that fails. */
-int config_apply(const struct config *config, struct error *error);
+/* In a task. Makes the calls in order, and stops at the first that fails, unless a flag
+ * says to go on. */
+int config_apply(struct config *config, struct error *error);
 /* Takes NULL. */
 void config_free(struct config *config);

@@ -7,8 +7,8 @@
 
 #include "base/account.h"
 #include "base/cpumask.h"
-#include "base/log.h"
 #include "base/socket.h"
+#include "target/spdk/flags.h"
 
 #define DEFAULT_RPC_SOCKET "/var/tmp/spdk.sock"
 
@@ -33,9 +33,7 @@ static const char usage[] =
     "      --wait-for-rpc        hold the configuration file back until framework_start_init\n"
     "  -v, --version             print the version\n"
     "  -h, --help                print this help\n"
-    "\n"
-    "These flags of SPDK's are accepted, and are not needed: -s, -u, -g, -p, -i, -n, -d, -R,\n"
-    "--no-huge, --huge-dir, --iova-mode, --base-virtaddr, --disable-cpumask-locks.\n";
+    "\n" SPDK_FLAGS_USAGE;
 
 enum {
     FLAG_SOCKET_GROUP = 256,
@@ -46,10 +44,9 @@ enum {
     FLAG_STATE_DIR,
     FLAG_CALL_TIMEOUT,
     FLAG_TRANSPORT,
-    FLAG_NEEDLESS,
 };
 
-static const char short_options[] = ":S:r:m:c:f:vhs:ugp:i:n:dR";
+static const char short_options[] = ":S:r:m:c:f:vh" SPDK_SHORT_OPTIONS;
 static const struct option long_options[] = {
     {"socket-dir", required_argument, NULL, 'S'},
     {"rpc-socket", required_argument, NULL, 'r'},
@@ -67,19 +64,7 @@ static const struct option long_options[] = {
     {"wait-for-rpc", no_argument, NULL, FLAG_WAIT_FOR_RPC},
     {"version", no_argument, NULL, 'v'},
     {"help", no_argument, NULL, 'h'},
-    {"mem-size", required_argument, NULL, FLAG_NEEDLESS},
-    {"no-pci", no_argument, NULL, FLAG_NEEDLESS},
-    {"single-file-segments", no_argument, NULL, FLAG_NEEDLESS},
-    {"main-core", required_argument, NULL, FLAG_NEEDLESS},
-    {"shm-id", required_argument, NULL, FLAG_NEEDLESS},
-    {"mem-channels", required_argument, NULL, FLAG_NEEDLESS},
-    {"limit-coredump", no_argument, NULL, FLAG_NEEDLESS},
-    {"huge-unlink", no_argument, NULL, FLAG_NEEDLESS},
-    {"no-huge", no_argument, NULL, FLAG_NEEDLESS},
-    {"huge-dir", required_argument, NULL, FLAG_NEEDLESS},
-    {"iova-mode", required_argument, NULL, FLAG_NEEDLESS},
-    {"base-virtaddr", required_argument, NULL, FLAG_NEEDLESS},
-    {"disable-cpumask-locks", no_argument, NULL, FLAG_NEEDLESS},
+    SPDK_LONG_OPTIONS,
     {0},
 };
 
@@ -116,6 +101,7 @@ static int take(int option, int long_index, struct flags *flags, struct error *e
         flags->rpc_socket = optarg;
         return 0;
     case 'm':
+        flags->has_cpumask = true;
         return cpumask_parse(optarg, &flags->cpus, error);
     case 'c':
         if (flags->config_path)
@@ -152,18 +138,15 @@ static int take(int option, int long_index, struct flags *flags, struct error *e
     case 'h':
         fputs(usage, stdout);
         return 1;
-    case FLAG_NEEDLESS:
-        log_info("--%s is not needed, and has no effect", long_options[long_index].name);
-        return 0;
     default:
-        log_info("-%c is not needed, and has no effect", option);
-        return 0;
+        return spdk_take_flag(option, long_index < 0 ? NULL : long_options[long_index].name, optarg,
+                              flags, error);
     }
 }
 
 int flags_parse(int argc, char **argv, struct flags *flags, struct error *error)
 {
-    int option, long_index = 0;
+    int option, long_index = -1;
 
     *flags = (struct flags){.socket_dir = ".",
                             .rpc_socket = DEFAULT_RPC_SOCKET,
@@ -181,8 +164,9 @@ int flags_parse(int argc, char **argv, struct flags *flags, struct error *error)
         int rc = take(option, long_index, flags, error);
         if (rc != 0)
             return rc;
+        long_index = -1;
     }
     if (optind < argc)
         return fail(error, -EINVAL, "unexpected argument '%s'", argv[optind]);
-    return 0;
+    return spdk_finish_flags(flags, error);
 }

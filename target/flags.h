@@ -12,7 +12,7 @@ struct flags {
     cpu_set_t cpus;
     gid_t socket_group, rpc_group;
     unsigned call_timeout_s; /* 0 for the default */
-    bool always_poll, wait_for_rpc;
+    bool has_cpumask, always_poll, wait_for_rpc, no_rpc_server;
 };
 
 /* Returns 1 when it has printed the help or the version, and there is nothing more to do. */

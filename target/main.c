@@ -25,6 +25,7 @@
 #include "target/rpc/call.h"
 #include "target/rpc/server.h"
 #include "target/rpc/task.h"
+#include "target/spdk/queue_depth.h"
 #include "target/startup.h"
 #include "target/state_dir.h"
 #include "target/stop.h"
@@ -117,9 +118,10 @@ static int serve(const struct flags *flags, struct error *error)
     control_unlock();
     if (rc < 0 || (flags->pid_path && (rc = write_pid_file(flags->pid_path, error)) < 0))
         return rc;
-    if ((rc = rpc_server_start(error)) == 0) {
+    if (flags->no_rpc_server || (rc = rpc_server_start(error)) == 0) {
         log_info("ringwayd %s is ready: reactors on %s, RPC at %s", RINGWAY_VERSION,
-                 cpumask_format(&flags->cpus, cpus), flags->rpc_socket);
+                 cpumask_format(&flags->cpus, cpus),
+                 flags->no_rpc_server ? "no socket" : flags->rpc_socket);
         control_lock();
         restore_await_openings();
         control_unlock();
@@ -151,6 +153,7 @@ static int run(const struct flags *flags, struct error *error)
         restore_stop();
         raid_tender_stop();
         balancer_stop();
+        queue_depth_stop();
     }
     take_down(has_vhost);
     state_dir_close();
@@ -168,7 +171,8 @@ static int start(const struct flags *flags, struct error *error)
         startup_set_config(config);
     }
     /* The RPC socket comes first and goes last: it keeps a second daemon off our disks. */
-    int rc = rpc_server_listen(flags->rpc_socket, flags->rpc_group, error);
+    int rc =
+        flags->no_rpc_server ? 0 : rpc_server_listen(flags->rpc_socket, flags->rpc_group, error);
     if (rc == 0) {
         bdev_rbd_set_owner(flags->rpc_socket);
         rc = run(flags, error);

@@ -407,6 +407,7 @@ int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error)
     if (other && (user->claim == BDEV_CLAIM_EXCLUSIVE || other->claim != user->claim))
         return fail_for(error, -EBUSY, "in_use", "bdev", bdev->name,
                         "bdev '%s' is claimed by %s; delete that first", bdev->name, other->name);
+    log_detail(LOG_TOPIC_BDEV, "bdev '%s' is opened by %s", bdev->name, user->name);
     user->bdev = bdev;
     bdev->was_opened = true;
     TAILQ_INSERT_TAIL(list_of(user), user, link);
@@ -418,6 +419,7 @@ void bdev_close(struct bdev_user *user)
 {
     if (!user->bdev)
         return;
+    log_detail(LOG_TOPIC_BDEV, "bdev '%s' is closed by %s", user->bdev->name, user->name);
     TAILQ_REMOVE(list_of(user), user, link);
     user->bdev = NULL;
     bdev_user_tie(user);

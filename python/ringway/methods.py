@@ -1013,6 +1013,16 @@ class Methods(Connection):
         """
         self._invoke("bdev_set_options", bdev_auto_examine=bdev_auto_examine)
 
+    def bdev_set_qd_sampling_period(self, name: str, period: int) -> None:
+        """Sample a bdev's requests in flight. Its entry in `bdev_get_iostat` then has
+        `queue_depth_polling_period`, the last sample as `queue_depth`, the microseconds with
+        any request as `io_time`, and those times the depth as `weighted_io_time`. It ends with
+        a restart, or a move of the bdev.
+
+        period: Microseconds, or 0 to stop. Samples are at least 100 apart
+        """
+        self._invoke("bdev_set_qd_sampling_period", name=name, period=period)
+
     def bdev_set_qos_group(
         self,
         name: str,
@@ -1264,6 +1274,58 @@ class Methods(Connection):
         """Change a job's rate limit. 0 removes it."""
         self._invoke("job_set_rate", id=job_id, bytes_per_sec=bytes_per_sec)
 
+    def log_clear_flag(self, flag: str) -> None:
+        """Stop logging the details of a topic.
+
+        flag: A name, a shell pattern or `all`
+        """
+        self._invoke("log_clear_flag", flag=flag)
+
+    def log_get_flags(self) -> dict[str, bool]:
+        """List the log's flags.
+
+        Returns whether each is set, by its name
+        """
+        result: dict[str, bool] = self._invoke("log_get_flags")
+        return result
+
+    def log_get_level(self) -> str:
+        """Tell the level of the system log.
+
+        Returns the level
+        """
+        result: str = self._invoke("log_get_level")
+        return result
+
+    def log_get_print_level(self) -> str:
+        """Tell the level of standard error.
+
+        Returns the level
+        """
+        result: str = self._invoke("log_get_print_level")
+        return result
+
+    def log_set_flag(self, flag: str) -> None:
+        """Log the details of a topic.
+
+        flag: A name, a shell pattern or `all`
+        """
+        self._invoke("log_set_flag", flag=flag)
+
+    def log_set_level(self, level: str) -> None:
+        """Choose the least severe lines that are copied to the system log.
+
+        level: `DISABLED` (at the start), `ERROR`, `WARNING`, `NOTICE`, `INFO` or `DEBUG`
+        """
+        self._invoke("log_set_level", level=level)
+
+    def log_set_print_level(self, level: str) -> None:
+        """Choose the least severe lines that go to standard error.
+
+        level: `DISABLED`, `ERROR`, `WARNING`, `NOTICE`, `INFO` (at the start) or `DEBUG`
+        """
+        self._invoke("log_set_print_level", level=level)
+
     def nbd_export_create(
         self,
         bdev_name: str,
@@ -1408,6 +1470,16 @@ class Methods(Connection):
         Returns folder, saved, error
         """
         result: dict[str, Any] = self._invoke("state_get_status")
+        return result
+
+    def thread_get_stats(self) -> dict[str, Any]:
+        """Tell each reactor's load, in the shape of SPDK's threads.
+
+        Returns tick_rate, and threads: name, id, cpumask, busy and idle ticks,
+            active_pollers_count, timed_pollers_count (timers that are set),
+            paused_pollers_count
+        """
+        result: dict[str, Any] = self._invoke("thread_get_stats")
         return result
 
     def transfer_end(self, job: int, failure: str | None = None) -> None:
@@ -1631,12 +1703,14 @@ class Methods(Connection):
         write_through: bool | None = None,
         serial: str | None = None,
         keep_serial: bool | None = None,
+        identity: str | None = None,
         exist_ok: bool | None = None,
     ) -> int:
         """Serve a bdev as a LUN. -1 takes the first free one.
 
         serial: Up to 36 bytes; see serials
         keep_serial: Up to 36 bytes; see serials
+        identity: `ringway` or `spdk`; see disk names
         exist_ok: Succeed if it is there already as asked
         Returns the target's number
         """
@@ -1651,6 +1725,7 @@ class Methods(Connection):
             write_through=write_through,
             serial=serial,
             keep_serial=keep_serial,
+            identity=identity,
             exist_ok=exist_ok,
         )
         return result

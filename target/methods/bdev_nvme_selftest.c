@@ -1,6 +1,7 @@
 /* The method that tests an expendable NVMe drive. */
 #include "base/control.h"
 #include "base/log.h"
+#include "nvme/pcie/fence.h"
 #include "nvme/pcie/selftest.h"
 #include "target/methods/bdev_nvme.h"
 
@@ -35,7 +36,8 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_nvme_selftest)
                    REQUIRED("destroy", &test.serial), OPTIONAL("nsid", &test.nsid),
                    OPTIONAL("quirks", &quirks)) ||
         !parse_quirks(quirks, &test.quirks, error) ||
-        pci_address_parse(address_text, address, error) < 0 || nvme_claim_bus(error) < 0 ||
+        pci_address_parse(address_text, address, error) < 0 ||
+        pci_fence_check(address, error) < 0 || nvme_claim_bus(error) < 0 ||
         nvme_drive_check_unused(address, error) < 0)
         return NULL;
 

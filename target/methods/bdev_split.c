@@ -44,12 +44,21 @@ static json_t *create(struct bdev *base, const struct request *request, struct e
 {
     uint64_t unit = request->size_mib ? MIB : base->block_size;
     uint64_t units = MIN(request->size_mib ?: request->size_blocks, BDEV_SIZE_MAX / unit + 1);
+    uint64_t room = units ? base->size / (units * unit) : 0;
+    unsigned count = request->count;
 
-    if (bdev_split_create(base, request->count, units * unit, error) < 0)
+    /* As in SPDK, which saves the count that was asked for. A record has the count that was made.
+     */
+    if (room && room < count && !restoring_state) {
+        log_warning("bdev '%s' has room for %lu of the %u parts, so it is split into that many",
+                    base->name, room, count);
+        count = room;
+    }
+    if (bdev_split_create(base, count, units * unit, error) < 0)
         return NULL;
 
     json_t *names = json_array();
-    for (unsigned i = 0; i < request->count; i++)
+    for (unsigned i = 0; i < count; i++)
         json_array_append_new(names, announce_bdev(bdev_split_part(base, i)));
     return names;
 }

@@ -5,6 +5,7 @@
 #include "base/base64.h"
 #include "base/clock.h"
 #include "target/methods/kinds.h"
+#include "target/spdk/queue_depth.h"
 
 /** @section Statistics and health (rpc.md#statistics) */
 
@@ -44,6 +45,7 @@ static json_t *counters_of(struct bdev *bdev, unsigned reset)
     json_object_set_new(entry, "num_throttled_ops", json_count(stats.throttled_ops));
     json_object_set_new(entry, "throttled_ticks", json_count(stats.throttled_ticks));
     json_object_set_new(entry, "io_error", errors);
+    queue_depth_describe(bdev, entry);
     return entry;
 }
 

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/lcores.h"
 #include "base/log.h"
 #include "target/methods/kinds.h"
+#include "target/spdk/adapter.h"
 #include "target/startup.h"
 #include "vhost/ring/placement.h"
 
@@ -16,21 +18,6 @@
 /* The release of SPDK whose interface this one follows. Scripts choose parameters by it. */
 #define SPDK_MAJOR 26
 #define SPDK_MINOR 5
-
-/* What SPDK saves by itself, and tunes parts that Ringway does not have. */
-static struct rpc_method without_effect[] = {
-    {"accel_set_options"},       {"bdev_iscsi_set_options"},  {"bdev_nvme_set_hotplug"},
-    {"framework_set_scheduler"}, {"fsdev_set_opts"},          {"iobuf_set_options"},
-    {"iscsi_set_options"},       {"nvmf_set_config"},         {"keyring_linux_set_options"},
-    {"nvmf_set_crdt"},           {"nvmf_set_max_subsystems"}, {"sock_impl_set_options"},
-    {"sock_set_default_impl"},
-};
-
-__attribute__((constructor)) static void register_without_effect(void)
-{
-    for (size_t i = 0; i < ARRAY_SIZE(without_effect); i++)
-        rpc_register(&without_effect[i]);
-}
 
 /**
  * List all methods, or with `current` those that may be called now.
@@ -48,7 +35,8 @@ RPC_METHOD(rpc_get_methods)
     /* SPDK's load_config takes a current framework_start_init for a sign of progress. */
     json_t *names = json_array();
     for (const struct rpc_method *method = rpc_methods; method; method = method->next)
-        if (!current || !startup_is_finished() || strcmp(method->name, "framework_start_init") != 0)
+        if (spdk_allows_method(method->name) && (!current || !startup_is_finished() ||
+                                                 strcmp(method->name, "framework_start_init") != 0))
             json_array_append_new(names, json_string(method->name));
     return names;
 }
@@ -185,12 +173,12 @@ RPC_METHOD(framework_get_reactors)
     for (unsigned i = 0; i < reactor_count; i++) {
         struct reactor_times times = reactor_times(reactors[i]);
 
-        json_array_append_new(list, json_pack("{si si sI sI sb si s[]}", "lcore", reactors[i]->cpu,
-                                              "tid", load_relaxed(&reactors[i]->thread_id), "busy",
-                                              (json_int_t)times.busy_ticks, "idle",
-                                              (json_int_t)times.idle_ticks, "in_interrupt",
-                                              load_relaxed(&reactors[i]->sleeping), "queues",
-                                              placement_queue_count(reactors[i]), "lw_threads"));
+        json_array_append_new(
+            list, json_pack("{si si sI sI sb si s[]}", "lcore", lcore_of_cpu(reactors[i]->cpu),
+                            "tid", load_relaxed(&reactors[i]->thread_id), "busy",
+                            (json_int_t)times.busy_ticks, "idle", (json_int_t)times.idle_ticks,
+                            "in_interrupt", load_relaxed(&reactors[i]->sleeping), "queues",
+                            placement_queue_count(reactors[i]), "lw_threads"));
     }
     return json_pack("{sI si so}", "tick_rate", (json_int_t)clock_hz, "pid", (int)getpid(),
                      "reactors", list);

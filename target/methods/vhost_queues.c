@@ -1,5 +1,6 @@
 /* Methods about which reactor serves which queue. */
 #include "base/clock.h"
+#include "base/lcores.h"
 #include "target/methods/kinds.h"
 #include "vhost/session/balancer.h"
 
@@ -13,7 +14,7 @@ static void append_queue(const struct queue_report *queue, void *list)
 {
     json_array_append_new(list, json_pack("{ss si si si sI sb}", "ctrlr", queue->controller->name,
                                           "vid", queue->session_id, "queue", queue->index, "lcore",
-                                          queue->reactor->cpu, "requests",
+                                          lcore_of_cpu(queue->reactor->cpu), "requests",
                                           (json_int_t)queue->requests, "pinned", queue->pinned));
 }
 
@@ -65,7 +66,7 @@ RPC_METHOD(vhost_get_queues)
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, vhost_move_queue)
 {
     struct vhost_controller *controller;
-    struct reactor *reactor = NULL;
+    struct reactor *reactor;
     uint64_t cpu = UINT64_MAX;
     const char *name;
     uint32_t index;
@@ -74,9 +75,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, vhost_move_queue)
                    OPTIONAL("lcore", &cpu)) ||
         !(controller = vhost_controller_find(name, error)))
         return NULL;
-    for (unsigned i = 0; i < reactor_count; i++)
-        if ((uint64_t)reactors[i]->cpu == cpu)
-            reactor = reactors[i];
+    reactor = reactor_of_lcore(cpu);
     if (!reactor && cpu != UINT64_MAX)
         return rpc_true_unless(
             fail(error, -EINVAL,

@@ -2,6 +2,7 @@
 #include "target/methods/vhost_create.h"
 #include "target/methods/vhost_serial.h"
 #include "target/objects/guard.h"
+#include "target/spdk/identity.h"
 #include "vhost/scsi/virtio/controller.h"
 
 /** @section SCSI controllers (scsi.md) */
@@ -83,7 +84,8 @@ static json_t *repeat_add(const struct scsi_lun *lun, int target, unsigned numbe
 
     scsi_lun_serial(lun, own_serial);
     if ((target < 0 || target == lun->target) && number == lun->number &&
-        own->shared == options.shared && own->write_through == options.write_through &&
+        own->as_spdk == options.as_spdk && own->shared == options.shared &&
+        own->write_through == options.write_through &&
         own->read_only == (options.read_only || lun->bdev->read_only) &&
         (!serial || strcmp(serial, own_serial) == 0))
         return json_integer(lun->target);
@@ -97,6 +99,7 @@ static json_t *repeat_add(const struct scsi_lun *lun, int target, unsigned numbe
  * Serve a bdev as a LUN. -1 takes the first free one.
  *
  * @param serial, keep_serial: Up to 36 bytes; see [serials](orchestration.md#serials)
+ * @param identity: `ringway` or `spdk`; see [disk names](from-spdk.md#disk-names)
  * @param exist_ok: Succeed if it is there already [as asked](orchestration.md#repeating-a-call)
  * @returns int: the target's number
  */
@@ -106,7 +109,7 @@ RPC_METHOD(vhost_scsi_controller_add_target)
     const struct scsi_lun *existing;
     bool exist_ok = false;
     struct scsi_lun_options options = {0};
-    const char *name, *bdev_name;
+    const char *name, *bdev_name, *identity = NULL;
     struct vhost_scsi *scsi;
     struct bdev *bdev;
     int32_t target;
@@ -117,11 +120,15 @@ RPC_METHOD(vhost_scsi_controller_add_target)
                    OPTIONAL("shared", &options.shared), OPTIONAL("readonly", &options.read_only),
                    OPTIONAL("write_through", &options.write_through),
                    OPTIONAL("serial", &serial.given), OPTIONAL("keep_serial", &serial.keep),
-                   OPTIONAL("exist_ok", &exist_ok)) ||
-        !(scsi = find_scsi(name, error)) || !(bdev = bdev_find(bdev_name, error)))
+                   OPTIONAL("identity", &identity), OPTIONAL("exist_ok", &exist_ok)) ||
+        !(scsi = find_scsi(name, error)) || !(bdev = bdev_find(bdev_name, error)) ||
+        spdk_identity_choose(bdev, identity, serial.keep || restoring_state, &options.as_spdk,
+                             error) < 0)
         return NULL;
-    if (exist_ok && (existing = find_lun_of(&scsi->port, bdev)))
+    if (exist_ok && (existing = find_lun_of(&scsi->port, bdev))) {
+        options.as_spdk = identity ? options.as_spdk : existing->options.as_spdk;
         return repeat_add(existing, target, lun, options, serial.given, error);
+    }
     if (serial_choose_lun(bdev, serial, options.serial, sizeof(options.serial), error) < 0 ||
         (target < 0 && (target = first_free_target(&scsi->port, error)) < 0) ||
         scsi_port_attach(&scsi->port, target, lun, bdev, options, error) < 0)
@@ -198,6 +205,11 @@ static json_t *serial_of(const struct scsi_lun *lun)
     return json_string(serial);
 }
 
+static const char *identity_of(const struct scsi_lun *lun)
+{
+    return lun->options.as_spdk ? "spdk" : "ringway";
+}
+
 static json_t *describe_luns(const struct scsi_target *target)
 {
     json_t *list = json_array();
@@ -205,9 +217,10 @@ static json_t *describe_luns(const struct scsi_target *target)
     for (const struct scsi_lun *lun = scsi_next_lun(target, 0); lun;
          lun = scsi_next_lun(target, lun->number + 1))
         json_array_append_new(
-            list, json_pack("{si ss sb sb sb so}", "id", lun->number, "bdev_name", lun->bdev->name,
-                            "shared", lun->options.shared, "readonly", lun->options.read_only,
-                            "write_through", lun->options.write_through, "serial", serial_of(lun)));
+            list, json_pack("{si ss sb sb sb so ss}", "id", lun->number, "bdev_name",
+                            lun->bdev->name, "shared", lun->options.shared, "readonly",
+                            lun->options.read_only, "write_through", lun->options.write_through,
+                            "serial", serial_of(lun), "identity", identity_of(lun)));
     return list;
 }
 
@@ -241,7 +254,9 @@ static void save_lun(const struct scsi_lun *lun, json_t *calls)
     if (lun->options.write_through)
         json_object_set_new(params, "write_through", json_true());
     if (lun->options.serial[0])
-        json_object_set_new(params, "serial", serial_of(lun));
+        json_object_set_new(params, "serial", json_string(lun->options.serial));
+    if (lun->options.as_spdk || spdk_identity_is_default(lun->bdev))
+        json_object_set_new(params, "identity", json_string(identity_of(lun)));
     save_call(calls, "vhost_scsi_controller_add_target", params);
 }
 

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "target/methods/kinds.h"
 #include "target/objects/record.h"
+#include "target/spdk/identity.h"
 
 /* A made-up serial is the start of the bdev's name, a dash and eight hex digits. */
 #define STEM_BYTES (VIRTIO_BLK_ID_BYTES - 9)
@@ -83,6 +84,8 @@ int serial_choose_blk(const struct bdev *bdev, struct serial_wish wish,
     uint32_t salt = 0;
     int rc;
 
+    /* SPDK never made one up. */
+    wish.keep |= !wish.given && spdk_identity_is_default(bdev);
     if (wish.given && (rc = check_text(wish.given, VIRTIO_BLK_ID_BYTES, error)) < 0)
         return rc;
     snprintf(text, sizeof(text), "%.*s", VIRTIO_BLK_ID_BYTES, wish.given ?: bdev->name);

@@ -11,6 +11,7 @@
 #include "target/objects/guard.h"
 #include "target/objects/restore.h"
 #include "target/objects/save.h"
+#include "target/spdk/queue_depth.h"
 #include "vhost/blk/blk.h"
 #include "vhost/scsi/virtio/controller.h"
 
@@ -96,6 +97,8 @@ static void on_bdev_changed(struct bdev *bdev, enum bdev_change change)
     /* A layer that has gone no longer shows which stack it belonged to. */
     if (change == BDEV_REMOVED && subject_find(SUBJECT_BDEV, bdev->name))
         control_keep("bdev", bdev->name);
+    if (change == BDEV_REMOVED)
+        queue_depth_forget(bdev);
     if (change == BDEV_ADDED)
         lvol_offer_source(bdev);
     if (change == BDEV_EVICTING || change == BDEV_HANDED_OVER)

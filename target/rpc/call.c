@@ -11,6 +11,7 @@
 #include "target/objects/save.h"
 #include "target/objects/sync.h"
 #include "target/rpc/task.h"
+#include "target/spdk/adapter.h"
 
 #define CLAIM_POLL_NS (20 * NS_PER_MS)
 #define LOGGED_TEXT_BYTES_MAX 256
@@ -27,7 +28,7 @@ struct call {
 };
 
 /* Of a client's thread, which serves one connection. */
-static __thread bool loads_config;
+static __thread bool loads_config, from_spdk;
 
 static json_t *try_once(const char *method, json_t *params, struct error *error)
 {
@@ -133,7 +134,8 @@ static void run_call(void *argument)
     call_free(call);
 }
 
-json_t *call_for_client(const char *name, json_t *params, struct ucred caller, struct error *error)
+static json_t *run_for_client(const char *name, json_t *params, struct ucred caller,
+                              struct error *error)
 {
     const struct rpc_method *method = rpc_find(name);
 
@@ -158,5 +160,18 @@ json_t *call_for_client(const char *name, json_t *params, struct ucred caller, s
     if (rc == 0 && !result)
         *error = call->error;
     call_free(call);
+    return result;
+}
+
+json_t *call_for_client(const char *name, json_t *params, struct ucred caller, struct error *error)
+{
+    json_t *result = NULL;
+
+    if (spdk_check_allowed(name, error) == 0) {
+        spdk_adapt_call(name, params, &from_spdk);
+        result = run_for_client(name, params, caller, error);
+    }
+    log_detail(LOG_TOPIC_RPC, "uid %d, pid %d called %.100s: %s", (int)caller.uid, (int)caller.pid,
+               name, result ? "done" : error->text);
     return result;
 }

@@ -141,7 +141,7 @@ def test_split_creates_all_parts_or_none(rig):
     with refused(-17, "basep2"):
         rig.rpc("bdev_split_create", base_bdev="base", split_count=4)
     with refused(INVALID_PARAMS, "base"):
-        rig.rpc("bdev_split_create", base_bdev="base", split_count=2, split_size_mb=3)
+        rig.rpc("bdev_split_create", base_bdev="base", split_count=2, split_size_mb=5)
     assert rig.state() == before
 
 

@@ -208,7 +208,7 @@ def test_file_that_is_no_configuration_is_refused(start_daemon, tmp_path, text):
 
 def test_a_split_that_waits_for_a_larger_base_is_saved_so_that_it_loads(start_daemon, tmp_path):
     first = start_daemon(*ONE_CORE).client
-    first.call("bdev_split_create", base_bdev="small", split_count=6, split_size_mb=1)
+    first.call("bdev_split_create", base_bdev="small", split_count=2, split_size_mb=6)
     first.call("bdev_null_create", name="small", num_blocks=8192, block_size=512)
     saved = first.call("framework_get_config", name="bdev")
     path = tmp_path / "config.json"

@@ -1,5 +1,6 @@
 /* What a disk says that it is: INQUIRY, REPORT LUNS, capacity and provisioning. */
 #include "vhost/scsi/command.h"
+#include "vhost/scsi/spdk_identity.h"
 
 #define VENDOR "Ringway "
 #define PRODUCT "Virtual disk    "
@@ -22,6 +23,8 @@ static size_t standard_data(const struct scsi_lun *lun, uint8_t *data)
     data[4] = bytes - 5;
     data[7] = 0x02; /* CMDQUE */
     memcpy(data + 8, names, sizeof(names) - 1);
+    if (lun && lun->options.as_spdk)
+        spdk_identity_names(lun, data + 8);
     for (size_t i = 0; i < ARRAY_SIZE(standards); i++)
         put_be(data + 58 + 2 * i, 2, standards[i]);
     return bytes;
@@ -29,6 +32,8 @@ static size_t standard_data(const struct scsi_lun *lun, uint8_t *data)
 
 size_t scsi_lun_serial(const struct scsi_lun *lun, char serial[SCSI_SERIAL_BYTES_MAX + 1])
 {
+    if (lun->options.as_spdk)
+        return spdk_identity_serial(lun, serial);
     if (lun->options.serial[0])
         return stpcpy(serial, lun->options.serial) - serial;
     for (unsigned i = 0; i < SERIAL_BYTES; i++)
@@ -39,7 +44,8 @@ size_t scsi_lun_serial(const struct scsi_lun *lun, char serial[SCSI_SERIAL_BYTES
 
 static size_t serial_page(const struct scsi_lun *lun, uint8_t *data)
 {
-    return 4 + scsi_lun_serial(lun, (char *)data + 4);
+    /* SPDK counts the terminator. */
+    return 4 + scsi_lun_serial(lun, (char *)data + 4) + lun->options.as_spdk;
 }
 
 void scsi_make_naa(uint8_t naa[8], const uuid_t space, const char *name)
@@ -51,19 +57,27 @@ void scsi_make_naa(uint8_t naa[8], const uuid_t space, const char *name)
     naa[0] = 0x30 | (naa[0] & 0x0f);
 }
 
-static size_t identification_page(const struct scsi_lun *lun, uint8_t *data)
+static size_t unit_designators(const struct scsi_lun *lun, uint8_t *data)
 {
     static const char vendor[8] = VENDOR;
 
-    put_be(data + 4, 4, 0x01030008); /* the unit, by NAA */
-    scsi_make_naa(data + 8, lun->bdev->uuid, "");
+    put_be(data, 4, 0x01030008); /* by NAA */
+    scsi_make_naa(data + 4, lun->bdev->uuid, "");
 
-    size_t bytes = scsi_lun_serial(lun, (char *)data + 28);
-    put_be(data + 16, 4, 0x02010000 | (sizeof(vendor) + bytes)); /* the unit, by vendor */
-    memcpy(data + 20, vendor, sizeof(vendor));
-    put_be(data + 28 + bytes, 4, 0x01140004); /* the relative target port */
-    put_be(data + 32 + bytes, 4, 1);
-    return 36 + bytes;
+    size_t bytes = scsi_lun_serial(lun, (char *)data + 24);
+    put_be(data + 12, 4, 0x02010000 | (sizeof(vendor) + bytes)); /* by vendor */
+    memcpy(data + 16, vendor, sizeof(vendor));
+    return 24 + bytes;
+}
+
+static size_t identification_page(const struct scsi_lun *lun, uint8_t *data)
+{
+    size_t bytes = 4 + (lun->options.as_spdk ? spdk_identity_designators(lun, data + 4)
+                                             : unit_designators(lun, data + 4));
+
+    put_be(data + bytes, 4, 0x01140004); /* the relative target port */
+    put_be(data + bytes + 4, 4, 1);
+    return bytes + 8;
 }
 
 static unsigned blocks_per_physical(const struct scsi_lun *lun)

@@ -22,6 +22,7 @@ struct scsi_port;
 
 struct scsi_lun_options {
     bool shared, read_only, write_through;
+    bool as_spdk;                           /* see vhost/scsi/spdk_identity.h */
     char serial[SCSI_SERIAL_BYTES_MAX + 1]; /* empty for the default */
 };
 

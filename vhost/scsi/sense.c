@@ -55,6 +55,8 @@ static void check_condition(struct scsi_command *command, struct sense sense)
     /* Resets, and changes of mode, are always told in the fixed format (4.5.1). */
     bool fixed = sense.code >> 8 == SENSE_POWER_ON >> 8 || sense.code == SENSE_MODE_CHANGED;
 
+    log_detail(LOG_TOPIC_SCSI, "SCSI command 0x%02x to bdev '%s' ends with sense %06x",
+               command->cdb[0], command->lun ? command->lun->bdev->name : "", sense.code);
     command->result.sense_bytes =
         format(command->sense, sense,
                !fixed && command->lun && command->lun->disk->modes.descriptor_sense);

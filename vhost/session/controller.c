@@ -10,6 +10,7 @@
 
 #include "base/control.h"
 #include "base/cpumask.h"
+#include "base/lcores.h"
 #include "base/log.h"
 #include "vhost/ring/placement.h"
 #include "vhost/ring/poller.h"
@@ -119,7 +120,7 @@ void vhost_controller_cpus(const struct vhost_controller *controller, cpu_set_t 
     CPU_ZERO(cpus);
     for (unsigned i = 0; i < reactor_count; i++)
         if (controller->reactor_mask & BIT(i))
-            CPU_SET(reactors[i]->cpu, cpus);
+            CPU_SET(lcore_of_cpu(reactors[i]->cpu), cpus);
 }
 
 static int set_reactors(struct vhost_controller *controller, const char *cpumask,
@@ -138,12 +139,17 @@ static int set_reactors(struct vhost_controller *controller, const char *cpumask
 
     vhost_controller_cpus(controller, &all);
     controller->reactor_mask = 0;
-    for (unsigned i = 0; i < reactor_count; i++)
-        if (CPU_ISSET(reactors[i]->cpu, &wanted))
-            controller->reactor_mask |= BIT(i);
-    if (__builtin_popcountll(controller->reactor_mask) != CPU_COUNT(&wanted))
-        return fail(error, -EINVAL, "cpumask '%.80s' names a CPU outside the daemon's cpumask, %s",
-                    cpumask, cpumask_format(&all, text));
+    for (int lcore = 0; lcore < CPU_SETSIZE; lcore++) {
+        if (!CPU_ISSET(lcore, &wanted))
+            continue;
+
+        const struct reactor *reactor = reactor_of_lcore(lcore);
+        if (!reactor)
+            return fail(error, -EINVAL,
+                        "cpumask '%.80s' names a CPU outside the daemon's cpumask, %s", cpumask,
+                        cpumask_format(&all, text));
+        controller->reactor_mask |= BIT(reactor->index);
+    }
     return 0;
 }
 

@@ -348,6 +348,8 @@ int message_apply(struct vhost_session *session, struct envelope *envelope, stru
 {
     uint32_t type = envelope->message.type;
 
+    log_detail(LOG_TOPIC_VHOST, "controller '%s' has vhost-user message %u, with %u descriptors",
+               session->controller->name, type, envelope->fd_count);
     if (envelope->fd_count != fds_wanted(session, envelope))
         return fail(error, -EINVAL, "it has %u descriptors, and needs %u", envelope->fd_count,
                     fds_wanted(session, envelope));

@@ -1,5 +1,6 @@
 #include "bdev/backends/nvme/identity.h"
 #include "base/control.h"
+#include "nvme/pcie/fence.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -153,7 +154,7 @@ static int open_if_wanted(const struct drive_search *search, const struct nvme_s
 {
     const struct sighting *seen = search->wanted ? last_seen(slot) : NULL;
     struct nvme_device *device;
-    int rc = search->check_unused(slot->address, error);
+    int rc = pci_fence_check(slot->address, error) ?: search->check_unused(slot->address, error);
 
     if (rc < 0 ||
         (seen && *seen->identity.serial && (rc = check_sighting(search, seen, error)) < 0) ||
@@ -173,7 +174,8 @@ static bool holds_wanted(const struct drive_search *search, const struct nvme_sl
     struct nvme_device *device;
     struct error ignored;
 
-    if (search->check_unused(slot->address, &ignored) < 0)
+    if (pci_fence_check(slot->address, &ignored) < 0 ||
+        search->check_unused(slot->address, &ignored) < 0)
         return false;
     if (!seen) {
         if (nvme_bus.open(slot->address, &device, &ignored) < 0)

@@ -47,6 +47,7 @@ static const char allowed[] =
     " bdev_lvol_rollback bdev_lvol_snapshot_group bdev_lvol_set_on_full"
     " bdev_lvol_clone_bdev bdev_lvol_set_parent bdev_lvol_set_parent_bdev"
     " bdev_lvol_finish_import bdev_lvol_read bdev_lvol_write bdev_lvol_get_extents"
+    " log_set_flag log_clear_flag log_get_flags log_get_level log_get_print_level thread_get_stats"
     " bdev_raid_set_options bdev_nvme_set_options ";
 
 int __wrap_kill(pid_t pid, int number)

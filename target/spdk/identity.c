@@ -1,0 +1,19 @@
+#include "target/spdk/identity.h"
+
+#include <string.h>
+
+#include "target/spdk/adapter.h"
+
+bool spdk_identity_is_default(const struct bdev *bdev)
+{
+    return spdk_settings.identity == IDENTITY_SPDK;
+}
+
+int spdk_identity_choose(const struct bdev *bdev, const char *given, bool was_served, bool *is_spdk,
+                         struct error *error)
+{
+    if (given && strcmp(given, "spdk") != 0 && strcmp(given, "ringway") != 0)
+        return fail(error, -EINVAL, "'identity' is 'ringway' or 'spdk', not '%.40s'", given);
+    *is_spdk = given ? strcmp(given, "spdk") == 0 : !was_served && spdk_identity_is_default(bdev);
+    return 0;
+}

@@ -1,0 +1,17 @@
+/* Which disks tell their guests what SPDK told them. With the control lock. */
+#pragma once
+
+#include "bdev/core/bdev.h"
+
+/* The label of a volume that was imported from SPDK. */
+#define SPDK_LABEL_KEY "ringway/identity"
+#define SPDK_LABEL_VALUE "spdk"
+
+/* Whether a disk on this bdev does, unless its call says otherwise. */
+bool spdk_identity_is_default(const struct bdev *bdev);
+/*
+ * Reads a call's `identity`, which may be NULL. A disk that Ringway has served before would have it
+ * in its call if it were SPDK's, so with `was_served` the default is Ringway's.
+ */
+int spdk_identity_choose(const struct bdev *bdev, const char *given, bool was_served, bool *is_spdk,
+                         struct error *error);
