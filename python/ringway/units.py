@@ -31,6 +31,12 @@ def _match(pattern: re.Pattern[str], value: object, advice: str) -> tuple[Fracti
 def _bytes(value: object, advice: str) -> tuple[Fraction, bool]:
     """The number of bytes, and whether a unit was given."""
     number, found = _match(_SIZE, value, advice)
+    if found[4] == "b":
+        unit = found[3].upper()
+        raise ValueError(
+            f"'{found[3]}b' is ambiguous; write {unit} or {unit}iB for powers of 1,024, "
+            f"or {unit}B for powers of 1,000"
+        )
     if found[3]:
         base = 1000 if (found[4] or "").upper() == "B" else 1024
         number *= base ** (_PREFIXES.index(found[3].upper()) + 1)

@@ -87,7 +87,7 @@ def list_disks(client: Client, as_json: bool) -> None:
             click.echo(printable(f"{item.name} is missing: {cause}"), err=True)
 
 
-@disk.command(params=options_for(DISK_TYPES["blk"], "bdev"))
+@disk.command(params=options_for(DISK_TYPES["blk"], "bdev", "labels"))
 @click.argument("name", type=Value(fields.name))
 @click.argument("bdevs", metavar="[BDEV]...", nargs=-1, shell_complete=completing("block"))
 @click.option("--scsi", is_flag=True, help="A SCSI controller, with a target for each BDEV.")

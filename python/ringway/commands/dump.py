@@ -16,4 +16,5 @@ def dump(client: Client, uuids: bool) -> None:
     """
     from ringway import desired  # noqa: PLC0415
 
-    click.echo(desired.dump(client, uuids=uuids), nl=False)
+    # A document is UTF-8, whatever the locale.
+    click.echo(desired.dump(client, uuids=uuids).encode(), nl=False)

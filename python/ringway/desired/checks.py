@@ -117,13 +117,34 @@ def claims(final: Items, found: Items) -> Iterator[str]:
 
 
 def repeats(final: Items) -> Iterator[str]:
-    """Bdevs that would have the same UUID, and disks that would connect to the same socket."""
-    for kind, key in (("bdev", "uuid"), ("disk", "connect_to")):
+    """What would have the UUID, the socket or the serial of another."""
+    groups = [
+        (("bdev", "volume"), ("uuid",)),
+        (("disk",), ("connect_to", "socket")),
+        (("disk", "lun"), ("serial",)),
+    ]
+    for kinds, keys in groups:
         first: dict[str, Item] = {}
-        having = (item for item in final.values() if item.kind == kind and item.settings.get(key))
-        for item in sorted(having, key=lambda item: bool(item.where)):
-            if (other := first.setdefault(item.settings[key], item)) is not item:
-                yield item.problem(f"its {key} is also that of {other.key}")
+        # Those that are there come first, so that the message is about an entry.
+        for item in sorted((i for i in final.values() if i.kind in kinds), key=_is_entry):
+            for key in keys:
+                value = item.settings.get(key) or (not item.where and item.facts.get(key))
+                other = first.setdefault(value, item) if value else item
+                if other is item or not item.where:
+                    continue
+                if key != "serial":
+                    yield item.problem(f"its {key} is also that of {other.key}")
+                elif other.bdev != item.bdev and not _keeps_serial(item):
+                    advice = "choose another, or declare keep_serial if no VM has both"
+                    yield item.problem(f"its serial is also that of {other.key}; {advice}")
+
+
+def _is_entry(item: Item) -> bool:
+    return bool(item.where)
+
+
+def _keeps_serial(item: Item) -> bool:
+    return bool(item.settings["keep_serial"] or item.facts.get("inherited", {}).get("keep_serial"))
 
 
 def unfit_name(item: Item) -> str | None:

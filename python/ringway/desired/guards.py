@@ -10,7 +10,7 @@ def _harmed_domain(found: Item, host: Host, wanted: Items, options: Options) -> 
     """One that is shut off does not notice a disk that comes back on the same socket."""
     disk, new = host.items[disk_of(found)], wanted.get(found.key)
     comes_back = new and all(
-        new.settings.get(key) == found.settings.get(key) for key in ("type", "connect_to")
+        new.settings.get(key) == found.settings.get(key) for key in ("type", "connect_to", "socket")
     )
     if comes_back and found.missing and disk.name not in options.repoint:
         return None

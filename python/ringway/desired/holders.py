@@ -17,5 +17,6 @@ def running_vm(controller: Mapping[str, Any]) -> str | None:
 
 
 def domains(disk: Item, census: Census) -> list[Mention]:
-    """A disk that is missing has no socket, so its name stands for that."""
-    return census.of(disk.facts.get("socket") or disk.settings["connect_to"] or disk.name)
+    """A missing disk has no socket, so the path that it would have, or its name, stands in."""
+    chosen = disk.settings["connect_to"] or disk.settings.get("socket")
+    return census.of(disk.facts.get("socket") or chosen or disk.name)

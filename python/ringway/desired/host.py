@@ -10,7 +10,7 @@ from ringway.desired.fields import Settings
 from ringway.desired.kinds import kinds
 from ringway.desired.model import Item, Items, Key, bases
 from ringway.errors import RpcError, if_offered, in_verbs
-from ringway.results import Bdev, BdevHealth, MissingCall, Transit
+from ringway.results import Bdev, BdevHealth, Controller, MissingCall, Transit
 from ringway.vm.census import Census
 
 
@@ -33,7 +33,8 @@ class Host:
         # The daemon retries what is missing between these calls. Asked first, it may be reported
         # both ways, but never in neither.
         missing = client.state_get_missing()
-        saved = [*client.framework_get_config("bdev"), *client.framework_get_config("vhost_scsi")]
+        subsystems = ("bdev", "vhost_blk", "vhost_scsi")
+        saved = [call for name in subsystems for call in client.framework_get_config(name)]
         self.calls: list[Any] = [*missing, *saved]
         self.bdevs = self._by_name(client.bdev_get_bdevs())
         self.raids = {each["name"]: each for each in if_offered(client.bdev_raid_get_bdevs) or []}
@@ -60,6 +61,10 @@ class Host:
     def name_of(self, bdev: str) -> str:
         """The plain name of a bdev that may be given by its UUID."""
         return self._names.get(bdev.lower(), bdev)
+
+    @cached_property
+    def controllers(self) -> list[Controller]:
+        return self.client.vhost_get_controllers()
 
     @cached_property
     def bdevs_by_location(self) -> dict[str, Item]:

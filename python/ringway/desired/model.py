@@ -84,6 +84,9 @@ class Item:
             return self.settings.get("from_bdev")
         return str(self.facts["source"]["name"]) if self.facts["source"] else None
 
+    def having(self, **settings: Any) -> "Item":
+        return replace(self, settings=self.settings | settings)
+
     def with_bdevs(self, translate: Callable[[str], str]) -> "Item":
         """The same, with another name for each bdev that it is on or reads from."""
         if self.rules.name_key == "bdev":
@@ -94,7 +97,7 @@ class Item:
             for key in keys
             if key and (value := self.settings.get(key))
         }
-        return replace(self, settings=self.settings | names)
+        return self.having(**names)
 
     def problem(self, text: str) -> str:
         return f"{self.where}{self.key}: {text}"

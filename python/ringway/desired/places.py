@@ -1,12 +1,8 @@
 """Where a bdev's data is, and so whether a change would show a guest other data."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from ringway.desired.host import Host
 from ringway.desired.model import Item, Items, Key, is_unseen_volume, provider, store_of
-from ringway.desired.naming import old_key
-from ringway.desired.sections import ACCESS
 
 
 def location(bdev: str, items: Items) -> object:
@@ -68,35 +64,3 @@ def upheaval(old: str | None, new: str, before: Items, after: Items) -> str | No
     if all(sizes) and sizes[0] != sizes[1]:
         return f"its blocks would have {sizes[1]} bytes, not {sizes[0]}, which moves all partitions"
     return None
-
-
-def completed(declared: Items, host: Host) -> Items:
-    """Fills in what a document leaves to the daemon, so that it outlasts being made anew."""
-    wanted = {item.key: item for item in map(host.normalised, declared.values())}
-    everything = host.items | wanted
-    block_sizes = {p: item.settings.get("block_size") for p, item in host.bdevs_by_location.items()}
-
-    def predecessor(item: Item) -> Item | None:
-        return host.items.get(item.key) or host.items.get(old_key(item))
-
-    def kept(item: Item, found: Item | None) -> dict[str, object]:
-        settings = item.settings
-        if item.kind == "bdev" and (place := item.backend.location(item.own)) in block_sizes:
-            inherited: dict[str, object] = {"was_served": True} if "raw" in settings else {}
-            if settings.get("block_size", 0) is None:
-                inherited["block_size"] = block_sizes[place]
-            return inherited
-        if found and item.kind == "disk" and not any(settings[key] for key in ACCESS):
-            return {key: found.settings[key] for key in ACCESS}
-        if found and item.kind == "split" and not settings["size"]:
-            # Shares of a bdev that has grown would start elsewhere.
-            bases = [whole(item.name, items) for items in (host.items, everything)]
-            places = {base and base.backend.location(base.own) for base in bases}
-            if len(places) == 1 and settings["count"] == found.settings["count"]:
-                return {"size": found.settings.get("size")}
-        return {}
-
-    return {
-        key: replace(item, settings=item.settings | kept(item, predecessor(item)))
-        for key, item in wanted.items()
-    }

@@ -27,7 +27,7 @@ def shown(item: Item) -> dict[str, Any]:
     """The settings that are not at their defaults."""
     result = {"type": item.settings["type"]} if "type" in item.settings else {}
     for key, field in item.fields.items():
-        if (value := item.settings.get(key)) not in (None, field.default):
+        if (value := item.settings.get(key)) not in (None, field.default, {}):
             result[key] = field.shown(value)
     return result
 

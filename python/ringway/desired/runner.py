@@ -8,8 +8,7 @@ from typing import Any
 from ringway.client import Client
 from ringway.desired.document import Document
 from ringway.desired.model import Items, Options
-from ringway.desired.naming import RenamedHost, survey
-from ringway.desired.places import completed
+from ringway.desired.naming import RenamedHost, old_key, survey
 from ringway.desired.planner import Plan, Step
 from ringway.desired.render import render
 from ringway.errors import RefusedError, RingwayError, TransportError, if_offered
@@ -58,6 +57,16 @@ class Outcome:
             "notes": self.notes,
             "error": self.error,
         }
+
+
+def _completed(declared: Items, host: RenamedHost) -> Items:
+    """This is done once, since a later plan no longer sees what has been taken down."""
+    wanted = {item.key: item for item in map(host.normalised, declared.values())}
+    found, final = host.items, host.items | wanted
+    return {
+        key: item.rules.completed(item, found.get(key) or found.get(old_key(item)), host, final)
+        for key, item in wanted.items()
+    }
 
 
 def _run_round(client: Client, plan: Plan, report: Report) -> None:
@@ -166,7 +175,7 @@ def apply(
     try:
         now, host = survey(client, document.items)
         outcome.before = outcome.after = render(now)
-        declared = completed(document.items, host)
+        declared = _completed(document.items, host)
         plan = first = Plan(declared, host, options)
         if dry_run:
             for step in plan.steps:

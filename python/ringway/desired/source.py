@@ -173,6 +173,11 @@ def parse(data: bytes, origin: str) -> Any:
 
 def _syntax_error(error: MarkedYAMLError, text: str) -> str:
     mark = error.problem_mark or error.context_mark
+    read = "\n".join(text.split("\n")[: mark.line + 1])
+    if foreign := re.search(r"(?m)^[ \t]*(```|//|/\*)", read):
+        line = read.count("\n", 0, foreign.start()) + 1
+        what = "a fence from Markdown" if foreign[1] == "```" else "a comment that JSON forbids"
+        return f"line {line}: this is {what}; delete it, or start it with #"
     problem = re.sub(r"'[^'<]{4,}'", "some text", str(error.problem))
     if text[mark.index : mark.index + 1] == "\t":
         problem = "YAML does not allow a tab here; use spaces"

@@ -105,6 +105,13 @@ class Kind:
         """A declared one as the daemon would report it. Its bdevs have their plain names."""
         return item
 
+    def completed(self, item: Item, found: Item | None, host: Host, final: Items) -> Item:
+        """Fill in what an entry leaves to the daemon, so that this outlasts being made anew.
+
+        `found` is the object as it is now, under its new name or its old one.
+        """
+        return item
+
     def described(self, item: Item, items: Items) -> Settings | str:
         """The settings that declare it, or why no document can."""
         return item.settings

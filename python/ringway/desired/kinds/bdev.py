@@ -44,6 +44,16 @@ class Bdevs(Storage):
         else:
             host.add(key, settings, missing, identity=params.get("identity"))
 
+    def completed(self, item: Item, found: Item | None, host: Host, final: Items) -> Item:
+        """The bdev that has had its data may have had another name."""
+        if not (former := host.bdevs_by_location.get(item.backend.location(item.own) or "")):
+            return item
+        if "raw" in item.settings:
+            item = item.having(was_served=True)
+        if item.settings.get("block_size", 0) is None:
+            item = item.having(block_size=former.settings.get("block_size"))
+        return item
+
     def gap(self, wanted: Item, found: Item, host: Host) -> Gap:
         loss = "the RAM disk would be emptied" if found.backend.volatile else None
         if wanted.settings["type"] != found.settings["type"]:

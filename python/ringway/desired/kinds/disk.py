@@ -1,7 +1,6 @@
 """Disks: the controllers that VMs connect to."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ringway import access
@@ -9,10 +8,12 @@ from ringway.client import Client
 from ringway.desired import fields, holders
 from ringway.desired.fields import Field, Fields, Settings, flag_field, integer
 from ringway.desired.host import Host
-from ringway.desired.kinds import Gap, Kind, Removal, _serving
+from ringway.desired.kinds import Gap, Kind, Removal, _labels, _serving
 from ringway.desired.model import Item, Items, Key
 from ringway.desired.sections import ACCESS, IOPS_MAX
 from ringway.errors import unless_absent
+
+SERIAL_BYTES_MAX = 20
 
 _COALESCING = {
     "coalescing_delay_us": Field(integer(0, 1_000_000), "Space interrupts by this.", default=0),
@@ -25,11 +26,16 @@ _CONTROLLER = {
     "migratable": flag_field("Allow live migration: the other host serves the same data."),
     "shared": flag_field("Let several VMs write at once, as a cluster file system needs."),
     "connect_to": Field(fields.socket_path, "Connect to this socket, on which QEMU listens."),
+    "socket": Field(fields.socket_path, "Listen at this path, not in the daemon's folder."),
     **ACCESS,
+    "labels": _labels.FIELD,
 }
-DISK_TYPES: dict[str, Fields] = {"blk": _serving.FIELDS | _CONTROLLER, "scsi": _CONTROLLER}
+DISK_TYPES: dict[str, Fields] = {
+    "blk": _serving.fields_with(SERIAL_BYTES_MAX) | _CONTROLLER,
+    "scsi": _CONTROLLER,
+}
 # These change under a running guest.
-_LIVE = {*_COALESCING, *ACCESS}
+_LIVE = {*_COALESCING, *ACCESS, "labels"}
 
 
 def set_access(client: Client, disk: str, settings: Settings) -> None:
@@ -54,8 +60,8 @@ def _read_controller(host: Host, params: Mapping[str, Any]) -> Settings:
     return {
         "cpus": () if cpus == host.cpus else cpus,
         **_serving.flags(params, "packed_ring", "migratable", "shared"),
-        "connect_to": params.get("connect_to"),
-        **{key: params.get(key) for key in ACCESS},
+        **{key: params.get(key) for key in (*ACCESS, "connect_to", "socket")},
+        "labels": _labels.read(params),
         "mode": params.get("mode") and f"{int(params['mode'], 8):04o}",
         **_read_coalescing(params),
     }
@@ -76,12 +82,15 @@ class Disks(Kind):
     def validate(self, item: Item) -> None:
         if len({bool(item.settings.get(key)) for key in _COALESCING}) > 1:
             raise ValueError("give both coalescing_delay_us and coalescing_iops, or neither")
+        if item.settings.get("socket") and item.settings.get("connect_to"):
+            raise ValueError("it either listens on a socket or has one to connect_to; give one")
 
     def read_call(self, host: Host, method: str, params: Settings, missing: str | None) -> None:
         key = Key("disk", params.get("ctrlr", ""))
         if method == "vhost_create_blk_controller":
             serving = _serving.read(host, params["dev_name"], params)
-            host.add(key, {"type": "blk", **serving, **_read_controller(host, params)}, missing)
+            settings = {"type": "blk", **serving, **_read_controller(host, params)}
+            host.add(key, settings, missing, serial=serving["serial"])
         elif method == "vhost_create_scsi_controller":
             host.add(key, {"type": "scsi", **_read_controller(host, params)}, missing)
         elif key in host.items:
@@ -90,12 +99,16 @@ class Disks(Kind):
     def read(self, host: Host) -> None:
         starts = (call for call in host.calls if call["method"] == "vhost_start_scsi_controller")
         started = {call["params"]["ctrlr"] for call in starts}
-        for controller in host.client.vhost_get_controllers():
+        for controller in host.controllers:
             name, specific = controller["ctrlr"], controller["backend_specific"]
             params: Settings = {**controller, **controller.get("access", {})}
             params["connect_to"] = controller["socket"] if controller.get("client") else None
+            # Only the saved call tells whether these were chosen.
+            saved = item.settings if (item := host.items.get(Key("disk", name))) else {}
+            params["socket"] = saved.get("socket")
             if block := specific.get("block"):
                 settings = {"type": "blk", **_serving.read(host, block["bdev"], block)}
+                settings["serial"] = saved.get("serial")
                 params["migratable"] = block.get("migratable")
             else:
                 settings = {"type": "scsi"}
@@ -107,12 +120,20 @@ class Disks(Kind):
                 started=bool(block) or name in started,
                 socket=controller["socket"],
                 sessions=controller["sessions"],
+                serial=block and block.get("serial"),
             )
 
     def normalised(self, item: Item, host: Host) -> Item:
         if item.settings["cpus"] == host.cpus:
-            return replace(item, settings=item.settings | {"cpus": ()})
+            return item.having(cpus=())
         return item
+
+    def completed(self, item: Item, found: Item | None, host: Host, final: Items) -> Item:
+        if found and not any(item.settings[key] for key in ACCESS):
+            item = item.having(**{key: found.settings[key] for key in ACCESS})
+        if found and item.settings["labels"] is None:
+            item = item.having(labels=found.settings["labels"])
+        return _serving.completed(item, found, host, final)
 
     def described(self, item: Item, items: Items) -> Settings | str:
         if item.settings["type"] == "blk" and not item.bdev:
@@ -122,8 +143,10 @@ class Disks(Kind):
     def gap(self, wanted: Item, found: Item, host: Host) -> Gap:
         if wanted.settings["type"] != found.settings["type"]:
             return Gap(["type"], "replace")
-        keys = _serving.that_count(self.differing(wanted, found), wanted, host)
-        optional = (*ACCESS, "connect_to")
+        keys = _serving.that_count(self.differing(wanted, found), wanted, found, host)
+        if "socket" in keys and wanted.settings["socket"] == found.facts.get("socket"):
+            keys.remove("socket")
+        optional = (*ACCESS, "connect_to", "socket")
         keys += [key for key in optional if found.settings[key] and not wanted.settings[key]]
         return Gap(keys, "update" if _LIVE.issuperset(keys) and not found.missing else "replace")
 
@@ -143,18 +166,23 @@ class Disks(Kind):
             "migratable": settings["migratable"] or None,
             "shared": settings["shared"] or None,
             **{key: settings[key] for key in (*ACCESS, "connect_to")},
+            **{key: settings.get(key) or None for key in ("socket", "labels")},
         }
         if settings["type"] == "scsi":
             client.vhost_create_scsi_controller(item.name, delay=True, **common)
         else:
-            flags = {key: settings[key] for key in ("readonly", "write_through")}
-            client.vhost_create_blk_controller(item.name, settings["bdev"], **common, **flags)
+            own = _serving.params(item)
+            client.vhost_create_blk_controller(item.name, settings["bdev"], **common, **own)
         if settings["coalescing_delay_us"]:
             _set_coalescing(client, item)
 
     def update(self, client: Client, item: Item, keys: Collection[str]) -> None:
         if ACCESS.keys() & keys:
             set_access(client, item.name, item.settings)
+        if "labels" in keys:
+            (now,) = client.vhost_get_controllers(item.name)
+            changes = _labels.changes(item.settings["labels"], now)
+            client.vhost_controller_set_labels(item.name, changes)
         if _COALESCING.keys() & keys:
             _set_coalescing(client, item)
 

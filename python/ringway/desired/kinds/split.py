@@ -36,6 +36,14 @@ class Splits(Storage):
                 settings["size"] = params["split_size_mb"] * MIB
         host.add(Key("split", base), settings, missing, saved_name=params["base_bdev"])
 
+    def completed(self, item: Item, found: Item | None, host: Host, final: Items) -> Item:
+        """Shares of a bdev that has grown would start elsewhere."""
+        if not found or item.settings["size"] or item.settings["count"] != found.settings["count"]:
+            return item
+        bases = [places.whole(item.name, items) for items in (host.items, final)]
+        is_same = len({base and base.backend.location(base.own) for base in bases}) == 1
+        return item.having(size=found.settings.get("size")) if is_same else item
+
     def gap(self, wanted: Item, found: Item, host: Host) -> Gap:
         keys = self.differing(wanted, found)
         size, base = wanted.settings["size"], host.bdevs.get(wanted.name)
