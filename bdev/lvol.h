@@ -100,6 +100,8 @@ struct lvol_options {
     uuid_t taken_of;
     struct lvol_transit transit; /* with a state, it is not made a bdev */
     uint64_t created;            /* 0 for now */
+    struct labels labels;
+    bool ends_read_only; /* so the cap on overcommit does not refuse it */
 };
 
 int lvol_create(struct lvol_store *store, const struct lvol_options *options, struct lvol **created,
@@ -112,6 +114,8 @@ struct lvol_snapshot {
     const char *name;
     bool thins; /* a thick volume gives up its guarantee of space */
     struct lvol *created;
+    uuid_t uuid;                 /* zeros for a new one */
+    const struct labels *labels; /* NULL for the volume's */
 };
 
 /*
@@ -121,9 +125,12 @@ struct lvol_snapshot {
 int lvol_snapshot_group(struct lvol_snapshot *wishes, unsigned count, struct error *error);
 /* Drops all that was written since one of its snapshots or ancestors. The volume keeps its size. */
 int lvol_rollback(struct lvol *lvol, struct lvol *snapshot, struct error *error);
-int lvol_clone(struct lvol *snapshot, const char *name, struct lvol **created, struct error *error);
+/* Of the options, only the name, the UUID and the labels count. */
+int lvol_clone(struct lvol *snapshot, const struct lvol_options *options, struct lvol **created,
+               struct error *error);
 int lvol_resize(struct lvol *lvol, uint64_t size, struct error *error);
 int lvol_rename(struct lvol *lvol, const char *name, struct error *error);
+int lvol_set_labels(struct lvol *lvol, const struct labels *labels, struct error *error);
 int lvol_set_read_only(struct lvol *lvol, struct error *error);
 /* Makes all that was written durable, and lets others use the volume. */
 int lvol_finish_import(struct lvol *lvol, struct error *error);
@@ -132,9 +139,11 @@ int lvol_rebase(struct lvol *lvol, struct lvol *snapshot, struct error *error);
 /* Takes the volume from its users. */
 int lvol_delete(struct lvol *lvol, struct error *error);
 
-/* Makes a lazy image: a thin volume that shows `source` wherever it has not been written. */
-int lvol_clone_source(struct lvol_store *store, struct bdev *source, const char *name,
-                      struct lvol **created, struct error *error);
+/* Makes a lazy image: a thin volume that shows `source` wherever it has not been written. The
+ * options are as for lvol_clone(). */
+int lvol_clone_source(struct lvol_store *store, struct bdev *source,
+                      const struct lvol_options *options, struct lvol **created,
+                      struct error *error);
 /*
  * Both make the volume, and all that descends from it, show something else wherever it has not been
  * written: a snapshot in its store, or any other bdev. It may be under load.
@@ -184,6 +193,8 @@ uint32_t lvol_exclusive_clusters(const struct lvol *lvol);
 
 /* The nearest ancestor that has not been deleted, or NULL. */
 struct lvol *lvol_origin(const struct lvol *lvol);
+/* The nearest ancestor that is not one of the volume's own snapshots, or NULL. It may be hidden. */
+const struct lvol *lvol_cloned_from(const struct lvol *lvol);
 /* Refuses a volume whose import has not finished. */
 int lvol_check_whole(const struct lvol *lvol, struct error *error);
 

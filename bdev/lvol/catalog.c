@@ -1,8 +1,18 @@
 /* The catalog's bytes: its head, a record for each layer, and the tail of runs and attributes. */
+#include <stdio.h>
 #include <string.h>
 
 #include "base/crc32c.h"
 #include "bdev/lvol/internal.h"
+#include "bdev/lvol/quota.h"
+
+/* The kind of attribute that is the store's own, and has layer 0. */
+#define QUOTA_KIND 5
+
+struct stored_quota {
+    uint64_t bytes;
+    char label[sizeof(struct label)];
+};
 
 #define FIELD(name)                                                                                \
     {                                                                                              \
@@ -12,10 +22,12 @@
 /* By the kind of attribute. A kind is never given another meaning. */
 static const struct field {
     size_t offset, bytes;
+    bool is_text; /* it has only zeros after its first */
 } fields[] = {
     [1] = FIELD(image_id),
     [2] = FIELD(transit),
     [3] = FIELD(source),
+    [4] = {offsetof(struct lvol_record, labels), sizeof(struct labels), true},
 };
 
 static size_t head_bytes(const struct lvol_catalog *catalog)
@@ -33,7 +45,30 @@ static const char *tail_of(const struct lvol_catalog *catalog)
     return (const char *)catalog + head_bytes(catalog);
 }
 
-/* Returns their length. With no `to`, it only measures them. */
+/* These return the length. With no `to`, they only measure it. */
+static size_t encode_attribute(struct lvol_attribute attribute, const void *value, char *to)
+{
+    if (to)
+        memcpy(mempcpy(to, &attribute, sizeof(attribute)), value, attribute.length);
+    return sizeof(attribute) + align_up(attribute.length, 8);
+}
+
+static size_t encode_quotas(const struct lvol_store *store, char *to)
+{
+    size_t used = 0;
+
+    for (uint32_t i = 0; i < store->quota_count; i++) {
+        const struct label *label = &store->quotas[i].label;
+        struct stored_quota stored = {store->quotas[i].bytes};
+        struct lvol_attribute attribute = {0, QUOTA_KIND, sizeof(stored.bytes)};
+
+        attribute.length +=
+            snprintf(stored.label, sizeof(stored.label), "%s=%s", label->key, label->value);
+        used += encode_attribute(attribute, &stored, to ? to + used : NULL);
+    }
+    return used;
+}
+
 static size_t encode_attributes(const struct lvol_record *record, char *to)
 {
     size_t used = 0;
@@ -42,15 +77,12 @@ static size_t encode_attributes(const struct lvol_record *record, char *to)
         const char *value = (const char *)record + fields[kind].offset;
         struct lvol_attribute attribute = {record->id, kind, fields[kind].bytes};
 
+        if (fields[kind].is_text)
+            attribute.length = strnlen(value, attribute.length);
         while (attribute.length && !value[attribute.length - 1])
             attribute.length--;
-        if (!attribute.length)
-            continue;
-        if (to) {
-            memcpy(to + used, &attribute, sizeof(attribute));
-            memcpy(to + used + sizeof(attribute), value, attribute.length);
-        }
-        used += sizeof(attribute) + align_up(attribute.length, 8);
+        if (attribute.length)
+            used += encode_attribute(attribute, value, to ? to + used : NULL);
     }
     return used;
 }
@@ -61,7 +93,7 @@ size_t lvol_catalog_bytes(const struct lvol_store *store)
 
     lvol_foreach (store, lvol)
         bytes += encode_attributes(&lvol->record, NULL);
-    return bytes;
+    return bytes + encode_quotas(store, NULL);
 }
 
 static uint32_t head_crc(const struct lvol_catalog *catalog)
@@ -87,6 +119,7 @@ void lvol_catalog_encode(const struct lvol_store *store, struct lvol_catalog *ca
     to = mempcpy(to, store->runs + LVOL_HEAD_RUNS, tail_run_bytes(catalog));
     lvol_foreach (store, lvol)
         to += encode_attributes(&lvol->record, to);
+    to += encode_quotas(store, to);
     catalog->tail_bytes = to - (char *)catalog - head_bytes(catalog);
     catalog->tail_crc = tail_crc(catalog);
     catalog->crc = head_crc(catalog);
@@ -149,7 +182,39 @@ static const char *find_fault(const struct lvol_store *store, const struct lvol_
     return NULL;
 }
 
-static bool load_attributes(struct lvol_store *store, const struct lvol_catalog *catalog)
+static int load_quota(struct lvol_store *store, struct lvol_attribute attribute, const char *value)
+{
+    struct stored_quota stored = {0};
+
+    if (attribute.layer || attribute.length >= sizeof(stored))
+        return -EINVAL;
+    memcpy(&stored, value, attribute.length);
+    return lvol_quota_load(store, stored.label, stored.bytes);
+}
+
+static int load_attribute(struct lvol_store *store, struct lvol_attribute attribute,
+                          const char *value)
+{
+    struct lvol *lvol = lvol_layer_find(store, attribute.layer);
+
+    if (attribute.kind == QUOTA_KIND)
+        return load_quota(store, attribute, value);
+    if (attribute.kind >= ARRAY_SIZE(fields) || !fields[attribute.kind].bytes)
+        return store->catalog.features_to_write ? 0 : -EINVAL;
+    if (!lvol || attribute.length > fields[attribute.kind].bytes)
+        return -EINVAL;
+
+    /* A salvage goes on with the record, so it gets nothing that is impossible. */
+    struct lvol_record record = lvol->record;
+    memcpy((char *)&record + fields[attribute.kind].offset, value, attribute.length);
+    if (record.transit.state >= LVOL_TRANSIT_STATES || !labels_are_valid(&record.labels))
+        return -EINVAL;
+    lvol->record = record;
+    return 0;
+}
+
+/* Returns 0, -ENOMEM, or -EINVAL for damage. */
+static int load_attributes(struct lvol_store *store, const struct lvol_catalog *catalog)
 {
     const char *tail = tail_of(catalog);
     struct lvol_attribute attribute;
@@ -157,23 +222,17 @@ static bool load_attributes(struct lvol_store *store, const struct lvol_catalog 
     for (size_t at = tail_run_bytes(catalog); at < catalog->tail_bytes;
          at += align_up(attribute.length, 8)) {
         if (!range_fits(at, sizeof(attribute), catalog->tail_bytes))
-            return false;
+            return -EINVAL;
         memcpy(&attribute, tail + at, sizeof(attribute));
         at += sizeof(attribute);
 
-        struct lvol *lvol = lvol_layer_find(store, attribute.layer);
-        bool is_known = attribute.kind < ARRAY_SIZE(fields);
-        if (!lvol || !range_fits(at, attribute.length, catalog->tail_bytes) ||
-            (is_known ? attribute.length > fields[attribute.kind].bytes
-                      : !catalog->features_to_write))
-            return false;
-        if (is_known)
-            memcpy((char *)&lvol->record + fields[attribute.kind].offset, tail + at,
-                   attribute.length);
-        if (lvol->record.transit.state >= LVOL_TRANSIT_STATES)
-            return false;
+        int rc = range_fits(at, attribute.length, catalog->tail_bytes)
+                     ? load_attribute(store, attribute, tail + at)
+                     : -EINVAL;
+        if (rc < 0)
+            return rc;
     }
-    return true;
+    return 0;
 }
 
 /*
@@ -218,7 +277,11 @@ int lvol_catalog_load(struct lvol_store *store, const struct lvol_catalog *catal
         lvol_layer_insert(lvol);
         previous_id = record.id;
     }
-    if (has_tail(catalog) && !findings->needs_salvage && !load_attributes(store, catalog)) {
+
+    int rc = has_tail(catalog) && !findings->needs_salvage ? load_attributes(store, catalog) : 0;
+    if (rc == -ENOMEM)
+        return rc;
+    if (rc < 0) {
         lvol_note_damage(findings, "the catalog has an impossible attribute");
         findings->needs_salvage = true;
     }

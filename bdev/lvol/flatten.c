@@ -5,6 +5,7 @@
 #include "bdev/core/extents.h"
 #include "bdev/jobs/copy.h"
 #include "bdev/lvol/external.h"
+#include "bdev/lvol/quota.h"
 
 /* Bounds how long the store's lock is held for a copy. */
 #define STEP_BYTES (16 * MIB)
@@ -106,7 +107,7 @@ static int plan(struct lvol_flattening *flattening, struct error *error)
         needed = 0;
     else if (flattening->how == LVOL_INFLATE && !(record->flags & LVOL_READ_ONLY))
         needed = lvol_clusters_for(lvol->store, record->size) - lvol->owned;
-    return check_unchanged(flattening, error) ?: lvol_check_space(lvol->store, needed, error);
+    return check_unchanged(flattening, error) ?: lvol_check_space(lvol->store, needed, error) ?: lvol_check_quota(lvol->store, &record->labels, needed, error);
 }
 
 int lvol_flatten_start(struct lvol_flattening *flattening, struct error *error)
@@ -258,6 +259,8 @@ static int put_in(struct lvol_flattening *flattening, struct stride *stride, str
     }
     if (rc == 0 && stride->count)
         rc = lvol_fill(lvol, stride->indexes, stride->count, stride->fetched);
+    if (rc == -ENOSPC)
+        lvol_check_quota(store, &lvol->record.labels, stride->count, error);
     lvol_wake_worker(store);
     return lvol_unlock(store, rc, error) ?: marked;
 }

@@ -3,6 +3,7 @@
 
 #include <uuid/uuid.h>
 
+#include "base/labels.h"
 #include "bdev/lvol/parts.h"
 
 #define LVOL_VERSION 1
@@ -111,6 +112,7 @@ struct lvol_record {
     uuid_t image_id; /* of a restored backup: the snapshot that it is a copy of */
     struct lvol_transit transit;
     struct lvol_source_id source;
+    struct labels labels;
 };
 
 /* Followed by `length` bytes, and then by zeros up to a multiple of 8. */
@@ -154,7 +156,8 @@ struct lvol_catalog {
     uint32_t run_count;
     uint32_t slot_sectors; /* how many are in use */
     uint32_t tail_bytes, tail_crc;
-    uint8_t reserved_too[12];
+    uint32_t max_overcommit; /* in percent; 0 for no cap */
+    uint8_t reserved_too[8];
     struct lvol_run runs[LVOL_HEAD_RUNS];
 };
 

@@ -114,6 +114,11 @@ static void report(const struct lvol_request *request, const char *outcome)
 
     if (request->lacks_memory)
         log_limited(LOG_LEVEL_ERROR, "memory is short: a write to volume '%s' %s", volume, outcome);
+    else if (load_relaxed(&request->lvol->is_at_quota))
+        log_limited(LOG_LEVEL_ERROR,
+                    "the quota of volume '%s' is used up: a write %s; delete a volume or a "
+                    "snapshot under that quota, or raise it",
+                    volume, outcome);
     else
         log_limited(LOG_LEVEL_ERROR,
                     "the store on bdev '%s' is full: a write to volume '%s' %s; delete a volume or "

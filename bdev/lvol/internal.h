@@ -185,7 +185,7 @@ static inline void lvol_bits_clear(struct lvol_bits *bits, uint32_t number)
 int lvol_space_extend(struct lvol_store *store, uint32_t old_count, uint32_t cluster_count);
 void lvol_space_free(struct lvol_store *store);
 /* Whether the store has a cluster for the layer, even if none can be taken at this moment. */
-bool lvol_has_room(const struct lvol *lvol);
+bool lvol_has_room(struct lvol *lvol);
 /* Chooses a cluster for the layer's index, and takes it. 0 when none can be taken now. */
 uint32_t lvol_take_cluster(struct lvol *lvol, uint32_t index);
 /* It is free. */

@@ -110,6 +110,15 @@ struct lvol *lvol_origin(const struct lvol *lvol)
     return origin;
 }
 
+const struct lvol *lvol_cloned_from(const struct lvol *lvol)
+{
+    const struct lvol *origin = lvol->parent;
+
+    while (origin && uuid_compare(origin->record.taken_of, lvol->record.uuid) == 0)
+        origin = origin->parent;
+    return origin;
+}
+
 enum lvol_clear lvol_clear_of(const struct lvol *lvol)
 {
     return lvol->record.clear ?: lvol->store->catalog.clear;

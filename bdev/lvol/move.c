@@ -16,6 +16,7 @@
 #include "bdev/core/drain.h"
 #include "bdev/jobs/replica.h"
 #include "bdev/lvol/internal.h"
+#include "bdev/lvol/quota.h"
 #include "bdev/lvol/transit.h"
 
 #define CLAIM_RETRY_US 20000
@@ -183,7 +184,9 @@ static int make_copy(struct move *move, struct part *part, struct error *error)
                                    .parent = part->parent ? part->parent->copy : NULL,
                                    .block_size = lvol_block_size(move->from, record),
                                    .created = record->created,
-                                   .transit = {LVOL_ARRIVING, .hidden = is_hidden(source)}};
+                                   .transit = {LVOL_ARRIVING, .hidden = is_hidden(source)},
+                                   .labels = record->labels,
+                                   .ends_read_only = is_frozen(source)};
     char name[UUID_STR_LEN];
     struct lvol *copy;
 
@@ -456,7 +459,8 @@ static int run(struct job *job, void *context, struct error *error)
            (rc = unlock(move, choose_family(move, error))) == 0 && move->count &&
            (rc = move_batch(move, error)) == 0)
         ;
-    return rc;
+    /* These come last, since a quota that is used up would stop the copies. */
+    return rc ?: lock(move, move->from, move->to) ?: unlock(move, lvol_copy_quotas(move->to, move->from, error));
 }
 
 static void release(struct move *move)
@@ -538,7 +542,8 @@ int lvol_move(struct lvol *lvol, struct lvol_store *to, const char *name, uint64
         return error->code;
     snprintf(move->name, sizeof(move->name), "%s", name);
     if ((rc = check_movable(move, lvol, error)) < 0 ||
-        (rc = lvol_check_space(to, clusters_needed(move, lvol), error)) < 0) {
+        (rc = lvol_check_space(to, clusters_needed(move, lvol), error)) < 0 ||
+        (rc = lvol_check_quota(to, &lvol->record.labels, clusters_needed(move, lvol), error)) < 0) {
         free(move);
         return rc;
     }

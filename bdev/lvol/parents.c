@@ -58,19 +58,20 @@ static int drop_childless(struct lvol_store *store, int rc)
     return rc;
 }
 
-int lvol_clone_source(struct lvol_store *store, struct bdev *source, const char *name,
-                      struct lvol **created, struct error *error)
+int lvol_clone_source(struct lvol_store *store, struct bdev *source,
+                      const struct lvol_options *options, struct lvol **created,
+                      struct error *error)
 {
-    struct lvol_options options = {name, source->size};
     struct lvol_record record;
+    struct lvol *layer;
     int rc;
 
-    if ((rc = lvol_check_free_name(store, name, error)) < 0 ||
+    if ((rc = lvol_check_free_name(store, options->name, error)) < 0 ||
         (rc = describe_source(store, source, &record, error)) < 0 ||
         (rc = lvol_begin(store, error)) < 0 ||
-        (rc = lvol_end(store, provide_layer(store, &record, &options.parent, error), error)) < 0)
+        (rc = lvol_end(store, provide_layer(store, &record, &layer, error), error)) < 0)
         return rc;
-    return drop_childless(store, lvol_create(store, &options, created, error));
+    return drop_childless(store, lvol_clone(layer, options, created, error));
 }
 
 /* A parent's id is lower than its child's. So the youngest goes first, to the highest new id. */

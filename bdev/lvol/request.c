@@ -148,8 +148,9 @@ static void lvol_probe(struct bdev *bdev, struct bdev_finding *finding)
     const struct lvol_store *store = lvol->store;
     bool is_full = load_relaxed(&store->is_full);
     uint32_t held = load_relaxed(&lvol->held_writes);
+    bool is_at_quota = load_relaxed(&lvol->is_at_quota) && !load_relaxed(&bdev->read_only);
 
-    finding->room = is_full ? BDEV_ROOM_NONE : finding->room ?: BDEV_ROOM_SOME;
+    finding->room = is_full || is_at_quota ? BDEV_ROOM_NONE : finding->room ?: BDEV_ROOM_SOME;
     if (load_relaxed(&lvol->is_held))
         bdev_finding_raise(finding, BDEV_HUNG, "in_transit",
                            "its requests wait until its migration has been settled");
@@ -162,6 +163,11 @@ static void lvol_probe(struct bdev *bdev, struct bdev_finding *finding)
                            "damage to its store may have cost it data, and reads of what is in "
                            "doubt fail; restore it, or accept the loss with `ringway store check`");
     probe_source(lvol, finding);
+    if (is_at_quota &&
+        load_relaxed(&lvol->owned) < howmany(bdev_size(bdev), BIT(store->layout.shift)))
+        bdev_finding_raise(finding, BDEV_FULL, "quota_full",
+                           "its quota is used up; delete a volume or a snapshot under that quota, "
+                           "or raise it");
     if (held)
         bdev_finding_raise(finding, BDEV_FULL, "waiting_for_space", "%u of its writes wait for %s",
                            held,

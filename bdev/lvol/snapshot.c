@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "bdev/lvol/internal.h"
+#include "bdev/lvol/quota.h"
 #include "bdev/lvol/transit.h"
 
 #define SWAP(a, b)                                                                                 \
@@ -69,17 +70,44 @@ static void abandon(struct member *first, struct member *end)
         }
 }
 
+static struct labels labels_of(const struct lvol_snapshot *wish)
+{
+    return wish->labels ? *wish->labels : labels_inherited(&wish->lvol->record.labels);
+}
+
 /* What a thick volume has written goes to the snapshot, and must be promised to it again. */
+static uint32_t promised_again(const struct member *member)
+{
+    return member->flags & LVOL_THICK && !member->wish->thins ? member->wish->lvol->owned : 0;
+}
+
+static int check_quotas(struct member *first, struct member *end, struct error *error)
+{
+    const struct lvol_quota *quotas[LVOL_GROUP_MAX];
+    int rc = 0;
+
+    for (struct member *member = first; rc == 0 && member < end; member++) {
+        struct labels labels = labels_of(member->wish);
+        const struct lvol_quota *quota = quotas[member - first] =
+            lvol_quota_for(first->store, &labels);
+        uint64_t needed = 0;
+
+        for (struct member *other = first; quota && other <= member; other++)
+            needed += quotas[other - first] == quota ? promised_again(other) : 0;
+        rc = lvol_check_quota(first->store, &labels, needed, error);
+    }
+    return rc;
+}
+
 static int check_promises(struct member *first, struct member *end, struct error *error)
 {
     const struct lvol_store *store = first->store;
     uint64_t needed = 0;
 
     for (struct member *member = first; member < end; member++)
-        needed +=
-            member->flags & LVOL_THICK && !member->wish->thins ? member->wish->lvol->owned : 0;
+        needed += promised_again(member);
     if (lvol_check_space(store, needed, error) == 0)
-        return 0;
+        return check_quotas(first, end, error);
     return fail_for(error, -ENOSPC, "store_full", "store", store->catalog.name,
                     "store '%s' has %u free clusters, and a thick volume needs %lu more to stay "
                     "thick through a snapshot; free some, or let it turn thin with thin_provision",
@@ -104,8 +132,13 @@ static int freeze_members(struct member *first, struct member *end, uint64_t now
                                      .flags = LVOL_READ_ONLY | LVOL_SNAPSHOT,
                                      .clear = lvol->record.clear,
                                      .block_shift = lvol->record.block_shift,
-                                     .created = now};
+                                     .created = now,
+                                     .labels = labels_of(member->wish)};
 
+        /* A chosen UUID can come again, and a delta must not take this snapshot for that one. */
+        if (!uuid_is_null(member->wish->uuid))
+            uuid_generate_random(record.image_id);
+        uuid_copy(record.uuid, member->wish->uuid);
         uuid_copy(record.taken_of, lvol->record.uuid);
         if (!(member->wish->created = lvol_add_layer(store, record, member->wish->name, error))) {
             rc = error->code;

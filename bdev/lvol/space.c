@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "bdev/lvol/quota.h"
 #include "bdev/lvol/writer.h"
 
 #define RUN_SEARCH_WORDS 1024
@@ -95,14 +96,16 @@ void lvol_count_reserved(struct lvol_store *store)
 
     store->reserved_clusters = space.reserved;
     store_relaxed(&store->is_full, !space.free);
+    lvol_count_quotas(store);
 }
 
-bool lvol_has_room(const struct lvol *lvol)
+bool lvol_has_room(struct lvol *lvol)
 {
     const struct lvol_store *store = lvol->store;
 
-    return store->free_clusters + (lvol->keeps_space ? store->filling_clusters : 0) >
-           (lvol->keeps_space ? 0 : store->reserved_clusters);
+    return lvol_quota_admits(lvol) &&
+           store->free_clusters + (lvol->keeps_space ? store->filling_clusters : 0) >
+               (lvol->keeps_space ? 0 : store->reserved_clusters);
 }
 
 void lvol_take_this_cluster(struct lvol_store *store, uint32_t cluster)
@@ -147,6 +150,7 @@ uint32_t lvol_take_cluster(struct lvol *lvol, uint32_t index)
     if (!cluster)
         return 0;
     lvol_take_this_cluster(store, cluster);
+    lvol_quota_charge(lvol);
     lvol->last_index = index;
     if (lvol->keeps_space && store->reserved_clusters)
         store->reserved_clusters--;

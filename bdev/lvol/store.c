@@ -160,6 +160,7 @@ void lvol_store_close(struct lvol_store *store)
     pthread_mutex_destroy(&store->mutex);
     free(store->replayed);
     free(store->layers);
+    free(store->quotas);
     free(store);
 }
 

@@ -51,7 +51,7 @@ int lvol_check_sendable(const struct lvol *lvol, struct error *error)
     if (load_relaxed(&lvol->held_writes))
         return fail_for(error, -ENOSPC, "store_full", "bdev", name,
                         "volume '%s' has writes that wait for space; first make room for those, as "
-                        "by moving a volume that is idle",
+                        "by moving a volume that is idle or raising its quota",
                         name);
     return lvol_check_not_source(lvol, "leave", error) ?: lvol_check_whole(lvol, error);
 }
@@ -138,6 +138,7 @@ static void hide(struct lvol *lvol)
     lvol->record.flags |= LVOL_HIDDEN;
     memset(lvol->record.name, 0, sizeof(lvol->record.name));
     lvol->record.transit = (struct lvol_transit){0};
+    lvol->record.labels = (struct labels){0};
 }
 
 int lvol_keep(struct lvol_store *store, const uuid_t id, struct error *error)

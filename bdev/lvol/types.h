@@ -46,8 +46,10 @@ struct lvol {
     struct bdev_user importer; /* keeps all others off a partial image */
 
     /* The writer's. */
-    uint32_t owned;      /* clusters */
-    uint32_t last_index; /* of the cluster that it got last */
+    uint32_t owned;           /* clusters */
+    uint32_t last_index;      /* of the cluster that it got last */
+    struct lvol_quota *quota; /* that it is charged to, or NULL: bdev/lvol/quota.h */
+    bool is_at_quota; /* atomic: that had no cluster for it, when it was last counted or asked */
 
     /* With the store's lock. */
     uint32_t *mark_slots; /* for each LVOL_PARTS indexes: the slot of their zero marks, plus 1 */
@@ -152,7 +154,9 @@ struct lvol_store {
     /* Changed with both locks, but for the catalog's fields that no method shows. */
     struct lvol_super super;
     struct lvol_catalog catalog;
-    struct lvol **layers; /* catalog.record_count of them, in order of id */
+    struct lvol **layers;      /* catalog.record_count of them, in order of id */
+    struct lvol_quota *quotas; /* in order of their labels' values */
+    uint32_t quota_count;
 
     /* The store's lock serves its callers in turn, so that a busy worker cannot keep it. */
     pthread_mutex_t mutex;
@@ -160,9 +164,10 @@ struct lvol_store {
     uint64_t next_ticket, serving;
 
     /* With the store's lock. */
-    bool changed;           /* since it was opened */
-    bool is_new_format;     /* on the drive */
-    bool catalog_is_behind; /* opening has found damage or dropped a layer */
+    uint64_t quotas_generation; /* the catalog's, when the layers were given their quotas */
+    bool changed;               /* since it was opened */
+    bool is_new_format;         /* on the drive */
+    bool catalog_is_behind;     /* opening has found damage or dropped a layer */
     bool may_have_uncleared;
     bool has_held_writes_up;   /* a pause has */
     bool merge_failed;         /* so the worker does not try again */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "bdev/lvol/external.h"
+#include "bdev/lvol/quota.h"
 
 int lvol_check_free_name(const struct lvol_store *store, const char *name, struct error *error)
 {
@@ -126,7 +127,8 @@ static int make_record(const struct lvol_store *store, const struct lvol_options
                                    .flags = options->flags,
                                    .clear = options->clear,
                                    .created = options->created ?: lvol_now(),
-                                   .transit = options->transit};
+                                   .transit = options->transit,
+                                   .labels = options->labels};
     if (block_size)
         record->block_shift = __builtin_ctz(block_size);
     else if (options->parent)
@@ -135,6 +137,17 @@ static int make_record(const struct lvol_store *store, const struct lvol_options
     uuid_copy(record->taken_of, options->taken_of);
     uuid_copy(record->image_id, options->image_id);
     return check_size(store, record, error);
+}
+
+/* Whether a volume with this record may grow by that many clusters. */
+static int check_growth(const struct lvol_store *store, const struct lvol_record *record,
+                        uint32_t clusters, struct error *error)
+{
+    uint32_t reserved = record->flags & LVOL_THICK ? clusters : 0;
+
+    return lvol_check_space(store, reserved, error)
+               ?: lvol_check_quota(store, &record->labels, reserved, error)
+               ?: lvol_check_overcommit(store, clusters, error);
 }
 
 int lvol_create(struct lvol_store *store, const struct lvol_options *options, struct lvol **created,
@@ -147,22 +160,25 @@ int lvol_create(struct lvol_store *store, const struct lvol_options *options, st
         (rc = lvol_check_free_name(store, options->name, error)) < 0 ||
         (rc = lvol_begin(store, error)) < 0)
         return rc;
-    if (record.flags & LVOL_THICK)
-        rc = lvol_check_space(store, lvol_clusters_for(store, record.size), error);
+    if (!options->ends_read_only)
+        rc = check_growth(store, &record, lvol_clusters_for(store, record.size), error);
     if (rc == 0 && !(*created = lvol_add_layer(store, record, options->name, error)))
         return lvol_end(store, error->code, error);
     return lvol_end(store, rc ?: lvol_commit_new(*created, options->parent), error);
 }
 
-int lvol_clone(struct lvol *snapshot, const char *name, struct lvol **created, struct error *error)
+int lvol_clone(struct lvol *snapshot, const struct lvol_options *options, struct lvol **created,
+               struct error *error)
 {
-    struct lvol_options options = {name, snapshot->record.size, .clear = snapshot->record.clear,
-                                   .parent = snapshot};
+    struct lvol_options clone = {options->name, snapshot->record.size,
+                                 .clear = snapshot->record.clear, .parent = snapshot,
+                                 .labels = options->labels};
 
+    uuid_copy(clone.uuid, options->uuid);
     if (!(snapshot->record.flags & LVOL_READ_ONLY))
         return fail(error, -EINVAL, "volume '%s' is writable; take a snapshot, and clone that",
                     snapshot->bdev.alias);
-    return lvol_create(snapshot->store, &options, created, error);
+    return lvol_create(snapshot->store, &clone, created, error);
 }
 
 void lvol_freeze(struct lvol *lvol)
@@ -193,7 +209,7 @@ int lvol_make_room(struct lvol *lvol, uint64_t size, struct error *error)
     uint32_t more = clusters - lvol_clusters_for(store, lvol->record.size);
     void *old;
 
-    if (lvol->record.flags & LVOL_THICK && lvol_check_space(store, more, error) < 0)
+    if (check_growth(store, &lvol->record, more, error) < 0)
         return error->code;
     if (!lvol_has_memory(clusters / LVOL_LEAF_ENTRIES * sizeof(void *)) ||
         lvol_map_grow(&lvol->map, clusters, &old) < 0)
@@ -241,9 +257,31 @@ int lvol_rename(struct lvol *lvol, const char *name, struct error *error)
     return lvol_end(lvol->store, rc, error);
 }
 
+int lvol_set_labels(struct lvol *lvol, const struct labels *labels, struct error *error)
+{
+    struct lvol_store *store = lvol->store;
+    int rc;
+
+    if (memcmp(labels, &lvol->record.labels, sizeof(*labels)) == 0)
+        return 0;
+    if ((rc = lvol_begin(store, error)) < 0)
+        return rc;
+
+    struct lvol_record record = lvol->record;
+    record.labels = *labels;
+    if ((rc = lvol_commit_record(lvol, &record)) == -EMLINK)
+        rc = fail_for(error, -ENOSPC, "limit", "store", store->catalog.name,
+                      "store '%s' has no room for more labels; delete volumes, snapshots or labels",
+                      store->catalog.name);
+    return lvol_end(store, rc, error);
+}
+
 static int commit_read_only(struct lvol *lvol, struct lvol_record record)
 {
     record.flags |= LVOL_READ_ONLY;
+    /* Its UUID may have been chosen, and so may be another image's too. */
+    if (uuid_is_null(record.image_id) && !record.transit.state)
+        uuid_generate_random(record.image_id);
     lvol_freeze(lvol);
 
     int rc = lvol_await_frozen(lvol->store) ?: lvol_commit_record(lvol, &record);
@@ -300,6 +338,7 @@ int lvol_delete(struct lvol *lvol, struct error *error)
         return rc;
     lvol->record.flags |= LVOL_HIDDEN;
     set_name(&lvol->record, "");
+    lvol->record.labels = (struct labels){0};
     if (lvol->children && (rc = lvol_commit(store)) < 0)
         return lvol_end(store, rc, error);
     return lvol_tidy(store, error);

@@ -220,24 +220,58 @@ class Methods(Connection):
         )
         return result
 
-    def bdev_lvol_clone(self, snapshot_name: str, clone_name: str) -> str:
+    def bdev_lvol_clone(
+        self,
+        snapshot_name: str,
+        clone_name: str,
+        *,
+        lvol_uuid: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        exist_ok: bool | None = None,
+    ) -> str:
         """Make a writable clone of a snapshot.
 
         snapshot_name: Any read-only volume
+        lvol_uuid: Its UUID. The call is then safe to repeat
+        labels: Its labels. It has none of the snapshot's
+        exist_ok: Makes it safe to repeat without `lvol_uuid`
         Returns the UUID
         """
         result: str = self._invoke(
-            "bdev_lvol_clone", snapshot_name=snapshot_name, clone_name=clone_name
+            "bdev_lvol_clone",
+            snapshot_name=snapshot_name,
+            clone_name=clone_name,
+            lvol_uuid=lvol_uuid,
+            labels=labels,
+            exist_ok=exist_ok,
         )
         return result
 
-    def bdev_lvol_clone_bdev(self, bdev: str, lvs_name: str, clone_name: str) -> str:
+    def bdev_lvol_clone_bdev(
+        self,
+        bdev: str,
+        lvs_name: str,
+        clone_name: str,
+        *,
+        lvol_uuid: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        exist_ok: bool | None = None,
+    ) -> str:
         """Make a thin volume that shows `bdev` wherever it is not written.
 
+        lvol_uuid: Its UUID. The call is then safe to repeat
+        labels: Its labels
+        exist_ok: Makes it safe to repeat without `lvol_uuid`
         Returns the UUID
         """
         result: str = self._invoke(
-            "bdev_lvol_clone_bdev", bdev=bdev, lvs_name=lvs_name, clone_name=clone_name
+            "bdev_lvol_clone_bdev",
+            bdev=bdev,
+            lvs_name=lvs_name,
+            clone_name=clone_name,
+            lvol_uuid=lvol_uuid,
+            labels=labels,
+            exist_ok=exist_ok,
         )
         return result
 
@@ -261,11 +295,17 @@ class Methods(Connection):
         thin_provision: bool | None = None,
         clear_method: str | None = None,
         block_size: int | None = None,
+        lvol_uuid: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        exist_ok: bool | None = None,
     ) -> str:
         """Create a volume.
 
         lvs_name: The store, by one of the two
         uuid: The store, by one of the two
+        lvol_uuid: Its UUID. The call is then safe to repeat
+        labels: Its labels
+        exist_ok: Makes it safe to repeat without `lvol_uuid`
         Returns the UUID
         """
         result: str = self._invoke(
@@ -277,6 +317,9 @@ class Methods(Connection):
             thin_provision=thin_provision,
             clear_method=clear_method,
             block_size=block_size,
+            lvol_uuid=lvol_uuid,
+            labels=labels,
+            exist_ok=exist_ok,
         )
         return result
 
@@ -322,9 +365,22 @@ class Methods(Connection):
         )
         return None if result is True else result
 
-    def bdev_lvol_delete(self, name: str, *, force: bool | None = None) -> None:
-        """Delete a volume or a snapshot. Its clones are not affected."""
-        self._invoke("bdev_lvol_delete", name=name, force=force)
+    def bdev_lvol_delete(
+        self,
+        name: str,
+        *,
+        force: bool | None = None,
+        missing_ok: bool | None = None,
+        lvs_name: str | None = None,
+    ) -> None:
+        """Delete a volume or a snapshot. Its clones are not affected.
+
+        missing_ok: Succeed if it has surely gone already
+        lvs_name: With `missing_ok` and a UUID: the only store that it can have been in
+        """
+        self._invoke(
+            "bdev_lvol_delete", name=name, force=force, missing_ok=missing_ok, lvs_name=lvs_name
+        )
 
     def bdev_lvol_delete_lvstore(
         self, lvs_name: str | None = None, *, uuid: str | None = None, force: bool | None = None
@@ -405,6 +461,21 @@ class Methods(Connection):
         )
         return result
 
+    def bdev_lvol_get_quotas(
+        self, lvs_name: str | None = None, *, uuid: str | None = None
+    ) -> list[results.Quota]:
+        """Describe the quotas of one store, or of all.
+
+        lvs_name: The store, by at most one of the two
+        uuid: The store, by at most one of the two
+        Returns for each, lvs_name, label, size and used (bytes), and the counts volumes,
+            snapshots and held_writes
+        """
+        result: list[results.Quota] = self._invoke(
+            "bdev_lvol_get_quotas", lvs_name=lvs_name, uuid=uuid
+        )
+        return result
+
     def bdev_lvol_get_transits(self) -> list[results.Transit]:
         """List the volumes that are arriving or leaving, also those that are no bdevs.
 
@@ -451,6 +522,7 @@ class Methods(Connection):
         base_id: str | None = None,
         block_size: int | None = None,
         bytes_per_sec: int | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> results.Started:
         """Start a transfer into a new volume or, with `base_id`, of a delta onto an old one.
 
@@ -460,6 +532,7 @@ class Methods(Connection):
         image_id: For a backup or a delta
         snapshot_name: For a backup or a delta
         base_id: For a delta
+        labels: The new volume's. A delta leaves its volume's as they are
         Returns job, and the uuid, size and block_size of the unfinished volume
         """
         result: results.Started = self._invoke(
@@ -473,6 +546,7 @@ class Methods(Connection):
             base_id=base_id,
             block_size=block_size,
             bytes_per_sec=bytes_per_sec,
+            labels=labels,
         )
         return result
 
@@ -527,12 +601,14 @@ class Methods(Connection):
         thin_provision: bool | None = None,
         created: int | None = None,
         clear_method: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> results.Job:
         """Make the copy of a volume that is to migrate here, and start a job that serves it to
         one NBD client.
 
         id: A new UUID for each volume
         vm: One UUID for all of a VM's volumes
+        labels: The volume's
         Returns the job
         """
         result: results.Job = self._invoke(
@@ -548,6 +624,7 @@ class Methods(Connection):
             thin_provision=thin_provision,
             created=created,
             clear_method=clear_method,
+            labels=labels,
         )
         return result
 
@@ -580,6 +657,24 @@ class Methods(Connection):
         )
         return result
 
+    def bdev_lvol_set_labels(self, name: str, labels: Mapping[str, object]) -> None:
+        """Change some labels of a volume or a snapshot, and leave its others.
+
+        labels: A string for each key, or null to remove that label
+        """
+        self._invoke("bdev_lvol_set_labels", name=name, labels=labels)
+
+    def bdev_lvol_set_max_overcommit(
+        self, lvs_name: str | None, percent: int, *, uuid: str | None = None
+    ) -> None:
+        """Cap the sizes of a store's writable volumes, together.
+
+        lvs_name: The store, by one of the two
+        percent: Of the store's size. 0 removes the cap
+        uuid: The store, by one of the two
+        """
+        self._invoke("bdev_lvol_set_max_overcommit", lvs_name=lvs_name, percent=percent, uuid=uuid)
+
     def bdev_lvol_set_on_full(
         self, lvs_name: str | None, on_full: str, *, uuid: str | None = None
     ) -> None:
@@ -611,15 +706,43 @@ class Methods(Connection):
             same_image=same_image,
         )
 
+    def bdev_lvol_set_quota(
+        self, lvs_name: str | None, label: str, size_in_mib: int, *, uuid: str | None = None
+    ) -> None:
+        """Bound the space that the volumes and snapshots with a label take of a store.
+
+        lvs_name: The store, by one of the two
+        label: KEY=VALUE. All quotas of a store have the same key
+        size_in_mib: 0 removes the quota, if there is one
+        uuid: The store, by one of the two
+        """
+        self._invoke(
+            "bdev_lvol_set_quota",
+            lvs_name=lvs_name,
+            label=label,
+            size_in_mib=size_in_mib,
+            uuid=uuid,
+        )
+
     def bdev_lvol_set_read_only(self, name: str) -> None:
         """Make a volume read-only, for good."""
         self._invoke("bdev_lvol_set_read_only", name=name)
 
     def bdev_lvol_snapshot(
-        self, lvol_name: str, snapshot_name: str, *, thin_provision: bool | None = None
+        self,
+        lvol_name: str,
+        snapshot_name: str,
+        *,
+        thin_provision: bool | None = None,
+        lvol_uuid: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        exist_ok: bool | None = None,
     ) -> str:
         """Take a snapshot. `thin_provision` lets a thick volume turn thin.
 
+        lvol_uuid: Its UUID. The call is then safe to repeat
+        labels: Labels beside the volume's, or in their place
+        exist_ok: Makes it safe to repeat without `lvol_uuid`
         Returns the UUID
         """
         result: str = self._invoke(
@@ -627,6 +750,9 @@ class Methods(Connection):
             lvol_name=lvol_name,
             snapshot_name=snapshot_name,
             thin_provision=thin_provision,
+            lvol_uuid=lvol_uuid,
+            labels=labels,
+            exist_ok=exist_ok,
         )
         return result
 

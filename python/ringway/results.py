@@ -302,6 +302,7 @@ class Store(TypedDict):
     damaged_volumes: int
     leaked_clusters: int
     format: int
+    max_overcommit_percent: int
 
 
 class Source(TypedDict):
@@ -338,6 +339,19 @@ class Volume(TypedDict):
     clear_method: str | None
     source: Image | None
     is_damaged: bool
+    labels: dict[str, str]
+
+
+class Quota(TypedDict):
+    """`size` and `used` are bytes."""
+
+    lvs_name: str
+    label: str
+    size: int
+    used: int
+    volumes: int
+    snapshots: int
+    held_writes: int
 
 
 class Extent(TypedDict):

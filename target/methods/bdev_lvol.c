@@ -26,10 +26,26 @@ static uint64_t size_from_mib(const struct lvol_store *store, uint64_t mib)
     return align_up(MIN(mib, BDEV_SIZE_MAX / MIB) * MIB, store->super.cluster_bytes);
 }
 
+static int check_created_alike(const struct lvol *earlier, const struct lvol_options *options,
+                               struct error *error)
+{
+    const struct lvol_record *record = &earlier->record;
+    uint32_t block_size = options->block_size ?: earlier->store->super.block_size;
+    bool is_same_type = (record->flags & (LVOL_THICK | LVOL_READ_ONLY)) == options->flags;
+
+    return check_alike(earlier, record->size == options->size, "size", error)
+               ?: check_alike(earlier, earlier->bdev.block_size == block_size, "block size", error)
+               ?: check_alike(earlier, is_same_type, "type", error)
+               ?: check_alike(earlier, !lvol_cloned_from(earlier), "origin", error);
+}
+
 /**
  * Create a volume.
  *
  * @param uuid, lvs_name: The store, by one of the two
+ * @param lvol_uuid: Its UUID. The call is then [safe to repeat](tenants.md#retries)
+ * @param labels (object of strings): Its [labels](tenants.md#labels)
+ * @param exist_ok: Makes it safe to repeat without `lvol_uuid`
  * @returns str: the UUID
  * @python lvs_name, lvol_name, size_in_mib
  */
@@ -37,6 +53,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_create)
 {
     const char *uuid = NULL, *store_name = NULL, *clear = NULL;
     struct lvol_options options = {0};
+    struct newcomer given = {0};
     struct lvol_store *store;
     struct lvol *lvol;
     bool thin = false;
@@ -45,12 +62,17 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_create)
     if (!rpc_parse(params, error, REQUIRED("lvol_name", &options.name),
                    REQUIRED("size_in_mib", &mib), OPTIONAL("uuid", &uuid),
                    OPTIONAL("lvs_name", &store_name), OPTIONAL("thin_provision", &thin),
-                   OPTIONAL("clear_method", &clear), OPTIONAL("block_size", &options.block_size)) ||
+                   OPTIONAL("clear_method", &clear), OPTIONAL("block_size", &options.block_size),
+                   NEWCOMER_PARAMS(given)) ||
         !parse_clear_method(clear, &options.clear, error) ||
-        !(store = find_store(uuid, store_name, error)))
+        !parse_newcomer(&given, options.uuid, &options.labels, error) ||
+        !(store = find_store(uuid, store_name, error)) ||
+        find_earlier(store, options.name, &given, &lvol, error) < 0)
         return NULL;
     options.size = size_from_mib(store, mib);
     options.flags = thin ? 0 : LVOL_THICK;
+    if (lvol)
+        return check_created_alike(lvol, &options, error) < 0 ? NULL : json_string(lvol->bdev.name);
     return lvol_create(store, &options, &lvol, error) < 0 ? NULL : announce_bdev(&lvol->bdev);
 }
 
@@ -58,19 +80,32 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_create)
  * Make a writable clone of a snapshot.
  *
  * @param snapshot_name: Any read-only volume
+ * @param lvol_uuid: Its UUID. The call is then [safe to repeat](tenants.md#retries)
+ * @param labels (object of strings): Its labels. It has none of the snapshot's
+ * @param exist_ok: Makes it safe to repeat without `lvol_uuid`
  * @returns str: the UUID
  */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_clone)
 {
-    const char *snapshot_name, *name;
+    struct lvol_options options = {0};
+    struct newcomer given = {0};
     struct lvol *snapshot, *created;
+    const char *snapshot_name;
 
     if (!rpc_parse(params, error, REQUIRED("snapshot_name", &snapshot_name),
-                   REQUIRED("clone_name", &name)) ||
+                   REQUIRED("clone_name", &options.name), NEWCOMER_PARAMS(given)) ||
+        !parse_newcomer(&given, options.uuid, &options.labels, error) ||
         !(snapshot = find_volume(snapshot_name, error)) ||
-        lvol_clone(snapshot, name, &created, error) < 0)
+        find_earlier(snapshot->store, options.name, &given, &created, error) < 0)
         return NULL;
-    return announce_bdev(&created->bdev);
+    if (!created)
+        return lvol_clone(snapshot, &options, &created, error) < 0 ? NULL
+                                                                   : announce_bdev(&created->bdev);
+    return check_alike(created,
+                       created->parent == snapshot || lvol_cloned_from(created) == snapshot,
+                       "origin", error) < 0
+               ? NULL
+               : json_string(created->bdev.name);
 }
 
 /**
@@ -106,17 +141,23 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_rename)
 /**
  * Delete a volume or a snapshot. Its clones are not affected.
  *
+ * @param missing_ok: Succeed if it has [surely gone](tenants.md#retries) already
+ * @param lvs_name: With `missing_ok` and a UUID: the only store that it can have been in
  * @returns None: true. Without `force`, refused while a VM is connected. A controller that serves
  *     it loses its disk
  */
 RPC_METHOD(bdev_lvol_delete)
 {
     struct lvol *lvol;
-    const char *name;
-    bool force = false;
+    const char *name, *store_name = NULL;
+    bool force = false, missing_ok = false;
 
-    if (!rpc_parse(params, error, REQUIRED("name", &name), OPTIONAL("force", &force)) ||
-        !(lvol = find_volume(name, error)) || bdev_check_no_vm(&lvol->bdev, force, error) < 0)
+    if (!rpc_parse(params, error, REQUIRED("name", &name), OPTIONAL("force", &force),
+                   OPTIONAL("missing_ok", &missing_ok), OPTIONAL("lvs_name", &store_name)))
+        return NULL;
+    if (missing_ok && !bdev_find(name, NULL))
+        return rpc_true_unless(check_surely_gone(name, store_name, error));
+    if (!(lvol = find_volume(name, error)) || bdev_check_no_vm(&lvol->bdev, force, error) < 0)
         return NULL;
     return rpc_true_unless(lvol_delete(lvol, error));
 }
@@ -184,20 +225,21 @@ static json_t *describe_volume(const struct lvol *lvol, bool with_usage)
     const struct lvol *origin = lvol_origin(lvol);
 
     return json_pack(
-        "{ss ss ss sb sb sb sb sb si s{ss so} sI si sb sb ss? si so so si so? ss? so sb}", "alias",
-        lvol->bdev.alias, "uuid", lvol->bdev.name, "name", lvol->record.name, "is_thin_provisioned",
-        !is(lvol, LVOL_THICK), "is_snapshot", is(lvol, LVOL_SNAPSHOT), "is_clone", origin != NULL,
-        "is_esnap_clone", !origin && lvol_external_layer(lvol), "is_degraded", is_degraded(lvol),
-        "num_allocated_clusters", lvol_allocated_clusters(lvol), "lvs", "name", store->catalog.name,
-        "uuid", uuid_to_json(store->super.uuid), "size", (json_int_t)lvol->record.size,
-        "num_written_clusters", load_relaxed(&lvol->owned), "is_read_only", lvol->bdev.read_only,
-        "is_importing", is(lvol, LVOL_IMPORTING), "base_snapshot",
-        origin ? origin->record.name : NULL, "block_size", lvol->bdev.block_size, "created",
+        "{ss ss ss sb sb sb sb sb si s{ss so} sI si sb sb ss? si so so si so? ss? so sb so}",
+        "alias", lvol->bdev.alias, "uuid", lvol->bdev.name, "name", lvol->record.name,
+        "is_thin_provisioned", !is(lvol, LVOL_THICK), "is_snapshot", is(lvol, LVOL_SNAPSHOT),
+        "is_clone", origin != NULL, "is_esnap_clone", !origin && lvol_external_layer(lvol),
+        "is_degraded", is_degraded(lvol), "num_allocated_clusters", lvol_allocated_clusters(lvol),
+        "lvs", "name", store->catalog.name, "uuid", uuid_to_json(store->super.uuid), "size",
+        (json_int_t)lvol->record.size, "num_written_clusters", load_relaxed(&lvol->owned),
+        "is_read_only", lvol->bdev.read_only, "is_importing", is(lvol, LVOL_IMPORTING),
+        "base_snapshot", origin ? origin->record.name : NULL, "block_size", lvol->bdev.block_size,
+        "created",
         lvol->record.created ? json_integer((json_int_t)lvol->record.created) : json_null(),
         "snapshot_of", describe_source(lvol), "held_writes", load_relaxed(&lvol->held_writes),
         "exclusive_clusters", with_usage ? json_integer(lvol_exclusive_clusters(lvol)) : NULL,
         "clear_method", clear_method_name(lvol->record.clear), "source", describe_external(lvol),
-        "is_damaged", is_damaged(lvol));
+        "is_damaged", is_damaged(lvol), "labels", labels_to_json(&lvol->record.labels));
 }
 
 /**

@@ -4,6 +4,7 @@
 
 #include "bdev/lvol.h"
 #include "target/methods/kinds.h"
+#include "target/methods/labels.h"
 
 int claim_store(struct lvol_store *store, struct error *error);
 /* Exactly one of the two is given. Claims it. */
@@ -15,8 +16,36 @@ struct lvol *find_volume(const char *name, struct error *error);
 const char *clear_method_name(enum lvol_clear clear);
 bool parse_clear_method(const char *text, enum lvol_clear *clear, struct error *error);
 
+/* bdev_lvol_retry.c. What every method that makes a volume, a snapshot or a clone takes. */
+struct newcomer {
+    const char *uuid;
+    json_t *labels;
+    bool exist_ok;
+};
+
+#define NEWCOMER_PARAMS(given)                                                                     \
+    OPTIONAL("lvol_uuid", &(given).uuid), OPTIONAL("labels", &(given).labels),                     \
+        OPTIONAL("exist_ok", &(given).exist_ok)
+
+/* Gives the UUID or zeros, and merges the labels into those that are there. */
+bool parse_newcomer(const struct newcomer *given, uuid_t uuid, struct labels *labels,
+                    struct error *error);
+/*
+ * These three return an errno. If the call may be a repetition, this finds the volume that it made
+ * before, or else NULL. It compares the name, the UUID and the labels, and the caller all else.
+ */
+int find_earlier(const struct lvol_store *store, const char *name, const struct newcomer *given,
+                 struct lvol **earlier, struct error *error);
+/* -EEXIST unless `is_alike`. `what` is the thing that was compared. */
+int check_alike(const struct lvol *earlier, bool is_alike, const char *what, struct error *error);
+/* For a volume that is no bdev. Refuses if it may be in a store all the same. `store_name` may be
+ * NULL. */
+int check_surely_gone(const char *name, const char *store_name, struct error *error);
+
 /* bdev_lvol_records.c, about the records whose stores are not open. These return an errno. */
 
+/* The name of any such store, or NULL. */
+const char *awaited_store_name(void);
 /* The parameters of one that names this bdev or this store, or NULL. Either may be NULL. */
 json_t *find_store_record(const struct bdev *bdev, const char *store_name);
 /* Whether a record's parameters name this bdev or this store. Either may be NULL. */

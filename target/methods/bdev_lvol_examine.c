@@ -38,6 +38,17 @@ void forget_unopened(const struct bdev *bdev)
     json_object_del(unopened, bdev->name);
 }
 
+const char *unopened_store_name(void)
+{
+    const char *bdev;
+    json_t *entry;
+
+    json_object_foreach (unopened, bdev, entry)
+        if (bdev_find(bdev, NULL) && strcmp(spec_text(entry, "reason"), "store_foreign") != 0)
+            return json_string_value(json_object_get(entry, "name")) ?: bdev;
+    return NULL;
+}
+
 /**
  * List the stores that were found on bdevs and are not open, each with the reason.
  *

@@ -42,6 +42,7 @@ static json_t *describe_transfer(struct job *job, const struct lvol *lvol)
  * @param size: Bytes
  * @param image_id, snapshot_name: For a backup or a delta
  * @param base_id: For a delta
+ * @param labels (object of strings): The new volume's. A delta leaves its volume's as they are
  * @returns Started: job, and the uuid, size and block_size of the unfinished volume
  * @python lvs_name, lvol_name, size
  */
@@ -49,15 +50,17 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_import)
 {
     const char *uuid = NULL, *store_name = NULL, *image_id = NULL, *base_id = NULL;
     struct import_options options = {0};
+    json_t *labels = NULL;
     struct lvol *lvol;
     struct job *job;
 
-    if (!rpc_parse(params, error, REQUIRED("lvol_name", &options.name),
-                   REQUIRED("size", &options.size), OPTIONAL("uuid", &uuid),
-                   OPTIONAL("lvs_name", &store_name), OPTIONAL("image_id", &image_id),
-                   OPTIONAL("snapshot_name", &options.snapshot_name), OPTIONAL("base_id", &base_id),
-                   OPTIONAL("block_size", &options.block_size),
-                   OPTIONAL("bytes_per_sec", &options.bytes_per_second)) ||
+    if (!rpc_parse(
+            params, error, REQUIRED("lvol_name", &options.name), REQUIRED("size", &options.size),
+            OPTIONAL("uuid", &uuid), OPTIONAL("lvs_name", &store_name),
+            OPTIONAL("image_id", &image_id), OPTIONAL("snapshot_name", &options.snapshot_name),
+            OPTIONAL("base_id", &base_id), OPTIONAL("block_size", &options.block_size),
+            OPTIONAL("bytes_per_sec", &options.bytes_per_second), OPTIONAL("labels", &labels)) ||
+        !parse_labels(labels, &options.labels, error) ||
         !parse_uuid(image_id, options.image_id, error) ||
         !parse_uuid(base_id, options.base_id, error) ||
         check_job_rate(options.bytes_per_second, error) < 0 ||

@@ -169,6 +169,7 @@ static bool parse_transit(const char *id, const char *vm, struct lvol_transit *t
  *
  * @param id: A new UUID for each volume
  * @param vm: One UUID for all of a VM's volumes
+ * @param labels (object of strings): The volume's
  * @returns Job: the job
  */
 RPC_METHOD(bdev_lvol_receive)
@@ -176,6 +177,7 @@ RPC_METHOD(bdev_lvol_receive)
     const char *store_name, *uuid, *id, *vm, *socket, *clear = NULL;
     struct lvol_options options = {0};
     struct lvol_store *store;
+    json_t *labels = NULL;
     bool thin = true;
     struct lvol *lvol;
 
@@ -184,7 +186,8 @@ RPC_METHOD(bdev_lvol_receive)
                    REQUIRED("size", &options.size), REQUIRED("block_size", &options.block_size),
                    OPTIONAL("thin_provision", &thin), OPTIONAL("created", &options.created),
                    REQUIRED("id", &id), REQUIRED("vm", &vm), REQUIRED("socket", &socket),
-                   OPTIONAL("clear_method", &clear)) ||
+                   OPTIONAL("clear_method", &clear), OPTIONAL("labels", &labels)) ||
+        !parse_labels(labels, &options.labels, error) ||
         !parse_clear_method(clear, &options.clear, error) ||
         !parse_uuid(uuid, options.uuid, error) || !parse_transit(id, vm, &options.transit, error) ||
         !(store = find_store(NULL, store_name, error)))

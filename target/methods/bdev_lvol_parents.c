@@ -12,25 +12,45 @@
 
 /** @section Lazy images and parents (lazy-images.md) */
 
+static bool is_clone_of(const struct lvol *lvol, const struct bdev *source)
+{
+    const struct lvol *origin = lvol_cloned_from(lvol);
+
+    return origin && origin->own_external &&
+           !uuid_compare(origin->record.source.uuid, source->uuid);
+}
+
 /**
  * Make a thin volume that shows `bdev` wherever it is not written.
  *
+ * @param lvol_uuid: Its UUID. The call is then [safe to repeat](tenants.md#retries)
+ * @param labels (object of strings): Its [labels](tenants.md#labels)
+ * @param exist_ok: Makes it safe to repeat without `lvol_uuid`
  * @returns str: the UUID
  */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_clone_bdev)
 {
-    const char *source_name, *store_name, *name;
+    const char *source_name, *store_name;
+    struct lvol_options options = {0};
+    struct newcomer given = {0};
     struct lvol_store *store;
     struct lvol *created;
     struct bdev *source;
 
     if (!rpc_parse(params, error, REQUIRED("bdev", &source_name), REQUIRED("lvs_name", &store_name),
-                   REQUIRED("clone_name", &name)) ||
+                   REQUIRED("clone_name", &options.name), NEWCOMER_PARAMS(given)) ||
+        !parse_newcomer(&given, options.uuid, &options.labels, error) ||
         !(source = bdev_find(source_name, error)) ||
         !(store = find_store(NULL, store_name, error)) ||
-        lvol_clone_source(store, source, name, &created, error) < 0)
+        find_earlier(store, options.name, &given, &created, error) < 0)
         return NULL;
-    return announce_bdev(&created->bdev);
+    if (!created)
+        return lvol_clone_source(store, source, &options, &created, error) < 0
+                   ? NULL
+                   : announce_bdev(&created->bdev);
+    return check_alike(created, is_clone_of(created, source), "origin", error) < 0
+               ? NULL
+               : json_string(created->bdev.name);
 }
 
 /** Make a volume show this snapshot wherever it has not been written. */

@@ -21,6 +21,13 @@ static const struct record *next_awaited(const struct record *record)
     return record;
 }
 
+const char *awaited_store_name(void)
+{
+    const struct record *record = next_awaited(NULL);
+
+    return record ? spec_text(record->spec, "lvs_name") : NULL;
+}
+
 static bool is_on(const json_t *record, const struct bdev *bdev)
 {
     return bdev && bdev_find(spec_text(record, "name"), NULL) == bdev;

@@ -1,33 +1,81 @@
 /* Methods that take snapshots, and that go back to one. */
+#include <stdlib.h>
+
 #include "bdev/core/children.h"
 #include "bdev/layers/split.h"
 #include "target/methods/bdev_lvol.h"
 
 /** @section Volumes (volumes.md) */
 
-static bool parse_wish(json_t *params, struct lvol_snapshot *wish, struct error *error)
+/* Sets `created` if the call is a repetition. The wish points to `labels` afterwards. */
+static bool parse_wish(json_t *params, struct lvol_snapshot *wish, struct labels *labels,
+                       struct error *error)
 {
+    struct newcomer given = {0};
     const char *name;
 
-    *wish = (struct lvol_snapshot){0};
-    return rpc_parse(params, error, REQUIRED("lvol_name", &name),
-                     REQUIRED("snapshot_name", &wish->name),
-                     OPTIONAL("thin_provision", &wish->thins)) &&
-           (wish->lvol = find_volume(name, error));
+    *wish = (struct lvol_snapshot){.labels = labels};
+    if (!rpc_parse(params, error, REQUIRED("lvol_name", &name),
+                   REQUIRED("snapshot_name", &wish->name), OPTIONAL("thin_provision", &wish->thins),
+                   NEWCOMER_PARAMS(given)) ||
+        !(wish->lvol = find_volume(name, error)))
+        return false;
+
+    const struct lvol_record *volume = &wish->lvol->record;
+    *labels = labels_inherited(&volume->labels);
+    return parse_newcomer(&given, wish->uuid, labels, error) &&
+           find_earlier(wish->lvol->store, wish->name, &given, &wish->created, error) == 0 &&
+           (!wish->created ||
+            check_alike(wish->created, !uuid_compare(wish->created->record.taken_of, volume->uuid),
+                        "origin", error) == 0);
 }
 
 /**
  * Take a snapshot. `thin_provision` lets a thick volume turn thin.
  *
+ * @param lvol_uuid: Its UUID. The call is then [safe to repeat](tenants.md#retries)
+ * @param labels (object of strings): Labels beside the volume's, or in their place
+ * @param exist_ok: Makes it safe to repeat without `lvol_uuid`
  * @returns str: the UUID
  */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_snapshot)
 {
     struct lvol_snapshot wish;
+    struct labels labels;
 
-    if (!parse_wish(params, &wish, error) || lvol_snapshot_group(&wish, 1, error) < 0)
+    if (!parse_wish(params, &wish, &labels, error))
         return NULL;
-    return announce_bdev(&wish.created->bdev);
+    if (wish.created)
+        return json_string(wish.created->bdev.name);
+    return lvol_snapshot_group(&wish, 1, error) < 0 ? NULL : announce_bdev(&wish.created->bdev);
+}
+
+/* If only some are there already, the rest cannot be of their instant, and a name is refused. */
+static json_t *take_group(json_t *list, struct labels *labels, struct error *error)
+{
+    struct lvol_snapshot wishes[LVOL_GROUP_MAX];
+    bool is_repeated = true;
+    size_t count;
+    json_t *item;
+
+    json_array_foreach (list, count, item) {
+        if (!json_is_object(item))
+            return rpc_true_unless(fail(
+                error, -EINVAL, "each of 'snapshots' must have a lvol_name and a snapshot_name"));
+        if (!parse_wish(item, &wishes[count], &labels[count], error))
+            return NULL;
+        is_repeated &= wishes[count].created != NULL;
+    }
+    if (!is_repeated && lvol_snapshot_group(wishes, count, error) < 0)
+        return NULL;
+
+    json_t *uuids = json_array();
+    for (size_t i = 0; i < count; i++) {
+        struct bdev *bdev = &wishes[i].created->bdev;
+
+        json_array_append_new(uuids, is_repeated ? json_string(bdev->name) : announce_bdev(bdev));
+    }
+    return uuids;
 }
 
 /**
@@ -39,27 +87,18 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_snapshot)
  */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_snapshot_group)
 {
-    struct lvol_snapshot wishes[LVOL_GROUP_MAX];
-    json_t *list, *item;
-    size_t count;
+    json_t *list;
 
     if (!rpc_parse(params, error, REQUIRED("snapshots", &list)))
         return NULL;
     if (!json_array_size(list) || json_array_size(list) > LVOL_GROUP_MAX)
         return rpc_true_unless(
             fail(error, -EINVAL, "'snapshots' must be a list of 1 to %d objects", LVOL_GROUP_MAX));
-    json_array_foreach (list, count, item)
-        if (!json_is_object(item))
-            return rpc_true_unless(fail(
-                error, -EINVAL, "each of 'snapshots' must have a lvol_name and a snapshot_name"));
-        else if (!parse_wish(item, &wishes[count], error))
-            return NULL;
-    if (lvol_snapshot_group(wishes, count, error) < 0)
-        return NULL;
 
-    json_t *uuids = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(uuids, announce_bdev(&wishes[i].created->bdev));
+    struct labels *labels = must_alloc(json_array_size(list) * sizeof(*labels));
+    json_t *uuids = take_group(list, labels, error);
+
+    free(labels);
     return uuids;
 }
 

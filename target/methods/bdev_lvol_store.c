@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/control.h"
+#include "bdev/lvol/quota.h"
 #include "target/methods/bdev_lvol.h"
 #include "target/methods/examine.h"
 #include "target/objects/guard.h"
@@ -188,16 +189,14 @@ static json_t *describe(const struct lvol_store *store)
                         : store->salvaged            ? "salvaged"
                         : store->read_only           ? "read_only"
                                                      : "online";
-    json_int_t provisioned = 0, held = 0, damaged = 0;
+    json_int_t provisioned = (json_int_t)lvol_provisioned_clusters(store), held = 0, damaged = 0;
 
     lvol_foreach (store, lvol) {
-        if (!(lvol->record.flags & (LVOL_READ_ONLY | LVOL_HIDDEN)))
-            provisioned += lvol_clusters_for(store, lvol->record.size);
         held += load_relaxed(&lvol->held_writes);
         damaged += lvol->registered && load_relaxed(&lvol->doubt_floor);
     }
     return json_pack(
-        "{so ss ss si si si si sI si sI sI ss ss ss sI sf sI si si}", "uuid",
+        "{so ss ss si si si si sI si sI sI ss ss ss sI sf sI si si sI}", "uuid",
         uuid_to_json(store->super.uuid), "name", store->catalog.name, "base_bdev",
         store->base->name, "total_data_clusters", space.total, "free_clusters", space.free,
         "block_size", store->super.block_size, "cluster_size", store->super.cluster_bytes,
@@ -208,7 +207,8 @@ static json_t *describe(const struct lvol_store *store)
         on_full_names[store->catalog.on_full != LVOL_ON_FULL_WAIT], "held_writes", held,
         "overcommit", (double)provisioned / MAX(space.total, 1), "damaged_volumes", damaged,
         "leaked_clusters", load_relaxed(&store->leaked_clusters), "format",
-        1 + load_relaxed(&store->is_new_format));
+        1 + load_relaxed(&store->is_new_format), "max_overcommit_percent",
+        (json_int_t)store->catalog.max_overcommit);
 }
 
 /**

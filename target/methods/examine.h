@@ -12,6 +12,8 @@ void examine_new_bdev(struct bdev *bdev);
 int keep_store_closed(json_t *spec, struct error *error);
 /* What was found on the bdev, and not opened, is there no longer. */
 void forget_unopened(const struct bdev *bdev);
+/* The name of some store that was closed or could not be opened, and is this host's. Or NULL. */
+const char *unopened_store_name(void);
 
 /* Comes before all bdevs. */
 void save_examine_options(json_t *calls);

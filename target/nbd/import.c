@@ -136,6 +136,7 @@ void import_sweep(struct lvol_store *store)
 
 static int put_in_place(struct import *import, struct error *error)
 {
+    struct lvol_options options = {import->clone_name, .labels = import->written->record.labels};
     struct lvol *clone;
     int rc = lvol_finish_import(import->written, error);
 
@@ -145,8 +146,7 @@ static int put_in_place(struct import *import, struct error *error)
         return import->target.bdev
                    ? lvol_rebase(lvol_of(import->target.bdev), import->written, error)
                    : fail(error, -ENODEV, "the volume that the delta was for has gone");
-    return import->clone_name[0] ? lvol_clone(import->written, import->clone_name, &clone, error)
-                                 : 0;
+    return import->clone_name[0] ? lvol_clone(import->written, &options, &clone, error) : 0;
 }
 
 static int conclude(void *context, int rc, struct error *error)
@@ -204,7 +204,9 @@ int import_start(const struct import_options *options, struct job **job, struct 
     struct lvol_options volume = {.name = options->snapshot_name ?: options->name,
                                   .size = options->size,
                                   .block_size = is_delta ? 0 : options->block_size,
-                                  .flags = LVOL_IMPORTING};
+                                  .flags = LVOL_IMPORTING,
+                                  .labels = options->labels,
+                                  .ends_read_only = is_delta};
     struct lvol *target = NULL;
     int rc;
 
@@ -214,6 +216,8 @@ int import_start(const struct import_options *options, struct job **job, struct 
     uuid_copy(volume.image_id, options->image_id);
     rc = is_delta ? find_base(options, &target, &volume.parent, error)
                   : free_name(options->store, options->name, error);
+    if (rc == 0 && is_delta)
+        volume.labels = labels_inherited(&target->record.labels);
     if (rc < 0 || (is_backup && (rc = free_name(options->store, volume.name, error)) < 0) ||
         (rc = lvol_create(options->store, &volume, created, error)) < 0)
         return rc;

@@ -20,6 +20,7 @@ struct import_options {
     uint64_t size;
     uint32_t block_size; /* 0 for the store's. A delta has that of its base */
     uint64_t bytes_per_second;
+    struct labels labels; /* a delta has those of its volume instead */
     /* For a backup. Otherwise NULL and zeros. */
     const char *snapshot_name;
     uuid_t image_id;

@@ -69,6 +69,9 @@ static const struct reason {
     {"source_missing",
      "Create the bdev that the volume was cloned from again, with its name or UUID"},
     {"source_changed", "Put the image that the volume was cloned from back"},
+    {"store_not_open", "Open that store, or give lvs_name if the volume was in another"},
+    {"quota_full", "Delete volumes or snapshots under that quota, or raise it"},
+    {"overcommit", "Delete volumes, grow the store, or raise its cap"},
     {"store_full", "Delete volumes or snapshots, or grow the store"},
 };
 

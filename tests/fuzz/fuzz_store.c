@@ -7,6 +7,7 @@
 
 #include "base/crc32c.h"
 #include "bdev/lvol/internal.h"
+#include "bdev/lvol/quota.h"
 #include "tests/fuzz/support/drive.h"
 #include "tests/fuzz/support/fuzz.h"
 
@@ -54,18 +55,23 @@ static void make_store(uint8_t *image)
     struct lvol_store *store;
 
     CHECK(lvol_store_create(&drive.bdev, &options, &store, &error) == 0);
-    CHECK(lvol_create(store, &(struct lvol_options){"thin", VOLUME_CLUSTERS * CLUSTER}, &thin,
-                      &error) == 0);
+    CHECK(lvol_create(
+              store,
+              &(struct lvol_options){"thin", VOLUME_CLUSTERS * CLUSTER, .labels = {"a=b,t=x"}},
+              &thin, &error) == 0);
     CHECK(transfer(thin, BDEV_WRITE, 0, &(uint8_t){1}) == 0);
     CHECK(lvol_snapshot(thin, "older", &older, &error) == 0);
     CHECK(transfer(thin, BDEV_WRITE, 1, &(uint8_t){2}) == 0);
     CHECK(lvol_snapshot(thin, "newer", &newer, &error) == 0);
-    CHECK(lvol_clone(older, "clone", &clone, &error) == 0);
+    CHECK(lvol_clone(older, &(struct lvol_options){"clone"}, &clone, &error) == 0);
     CHECK(transfer(clone, BDEV_WRITE, 0, &(uint8_t){3}) == 0);
     CHECK(lvol_create(store, &(struct lvol_options){"thick", 2 * CLUSTER, LVOL_THICK}, &thick,
                       &error) == 0);
     CHECK(transfer(thick, BDEV_WRITE, 1, &(uint8_t){4}) == 0);
     CHECK(lvol_delete(older, &error) == 0);
+    CHECK(lvol_set_quota(store, &(struct label){"t", "x"}, 3 * CLUSTER, &error) == 0);
+    CHECK(lvol_set_quota(store, &(struct label){"t", "y"}, CLUSTER, &error) == 0);
+    CHECK(lvol_set_max_overcommit(store, 1000, &error) == 0);
     CHECK(transfer(thin, BDEV_DISCARD, 1, &(uint8_t){0}) == 0);
     CHECK(transfer(thin, BDEV_WRITE, 2, &(uint8_t){5}) == 0);
     for (int area = 0; area < LVOL_AREAS; area++)
@@ -98,7 +104,7 @@ static void change(struct input *input)
         void (*repair)(uint8_t *start);
     } parts[] = {
         {{0, LVOL_PAGE}, 64, repair_sector},
-        {{CATALOGS, CATALOGS + LVOL_PAGE}, KIB, repair_catalog},
+        {{CATALOGS, CATALOGS + LVOL_PAGE}, KIB + 256, repair_catalog},
         {{areas[LVOL_OWNERS], areas[LVOL_OWNERS_COPY]}, LVOL_SECTOR, repair_sector},
         {{areas[LVOL_SLOTS], areas[LVOL_SLOTS_COPY]}, LVOL_SECTOR, repair_sector},
         {{areas[LVOL_LOG], areas[LVOL_LOG] + LVOL_SECTOR}, 128, repair_sector},
@@ -138,6 +144,18 @@ static void read_all(struct lvol_store *store, int seen[][VOLUME_CLUSTERS])
         }
 }
 
+/* What the writer has added up must be what a count from the start finds. */
+static void check_quotas(struct lvol_store *store)
+{
+    for (uint32_t i = 0; i < store->quota_count; i++) {
+        uint32_t used = 0;
+
+        lvol_foreach (store, lvol)
+            used += lvol->quota == &store->quotas[i] ? lvol_allocated_clusters(lvol) : 0;
+        CHECK(used == store->quotas[i].used);
+    }
+}
+
 static void use(struct lvol_store *store, unsigned choice)
 {
     int expected[LAYERS_MAX][VOLUME_CLUSTERS] = {0}, seen[LAYERS_MAX][VOLUME_CLUSTERS] = {0};
@@ -157,6 +175,7 @@ static void use(struct lvol_store *store, unsigned choice)
         }
     read_all(store, seen);
     CHECK(memcmp(seen, expected, sizeof(seen)) == 0);
+    check_quotas(store);
 
     struct lvol *lvol = store->layers[(choice >> 2) % store->catalog.record_count];
     if (serves(lvol) && choice % 4 == 1)
@@ -164,7 +183,7 @@ static void use(struct lvol_store *store, unsigned choice)
     else if (serves(lvol) && choice % 4 == 2)
         lvol_snapshot(lvol, "later", &created, &error);
     else if (serves(lvol) && choice % 4 == 3)
-        lvol_clone(lvol, "later", &created, &error);
+        lvol_clone(lvol, &(struct lvol_options){"later"}, &created, &error);
     while (lvol_store_step(store))
         ;
 }

@@ -141,6 +141,7 @@ def store():
     only_first, unrepaired = 8, 16
     changes = [b"", change(0, 32, 8192), change(1, 56, 100), change(1, 12, 2)]
     changes += [change(1, 384 + field, 4) for field in (0, 4, 8, 16)]
+    changes += [change(1, 896 + field, 0x782C3D74) for field in range(0, 96, 12)]
     changes += [change(2, field, 2, only_first) for field in (0, 4, 8, 64, 504)]
     changes += [change(part, 20, 1, only_first | unrepaired) for part in range(3)]
     for number, each in enumerate(changes):
@@ -161,6 +162,15 @@ POOL = [
 ]
 UUID = "11111111-2222-3333-4444-555555555555"
 STORIES = [
+    [
+        *POOL,
+        call("bdev_lvol_set_labels", name="p/v", labels={"t": "a", "u": None}),
+        call("bdev_lvol_set_quota", lvs_name="p", label="t=a", size_in_mib=1),
+        call("bdev_lvol_set_max_overcommit", lvs_name="p", percent=150),
+        *[call("bdev_lvol_snapshot", lvol_name="p/v", snapshot_name="s", lvol_uuid=UUID)] * 2,
+        *[call("bdev_lvol_delete", name=UUID, missing_ok=True)] * 2,
+        call("bdev_lvol_get_quotas"),
+    ],
     [NULL, call("bdev_null_resize", name="a", new_size=8), call("bdev_get_bdevs", timeout=9)],
     [
         call("bdev_malloc_create", num_blocks=8, block_size=4096, uuid=UUID),

@@ -8,6 +8,7 @@ Layer = namedtuple("Layer", "id parent size flags name")
 HIDDEN = 8
 PARTIAL, ALL = 1 << 31, (1 << 256) - 1
 OWNERS_COPY, SLOTS, SLOTS_COPY, LOG = 1, 2, 3, 4
+LABELS, QUOTA = 4, 5
 
 
 def _remainder(value):
@@ -56,12 +57,15 @@ class Reader:
 
         self.part = 1 << catalog[145] if self.features else self.cluster
         self.places, self.parts, self.marks = {}, {}, set()
+        self.attributes, self.quotas = {}, {}
         self._read_owners(catalog_bytes, table_bytes)
         if self.features:
             run_count, slot_sectors = struct.unpack_from("<II", catalog, 148)
             tail = self.catalog_offsets[0] + len(catalog)
             runs = catalog[176:256] + image[tail : tail + 16 * run_count]
             self.runs = list(struct.iter_unpack("<QII", runs))[:run_count]
+            tail_bytes, self.max_overcommit = struct.unpack_from("<I4xI", catalog, 156)
+            self._read_attributes(image[tail + 16 * max(run_count - 5, 0) : tail + tail_bytes])
             self._read_slots(slot_sectors)
             self._read_log()
 
@@ -70,6 +74,26 @@ class Reader:
         magic, crc, count, uuid = struct.unpack_from("<8sII16s", self.image, offset)
         copy = self.image[offset : offset + 256 + 128 * count]
         return copy if (magic, crc, uuid) == (b"RINGWAYC", crc32c(copy[12:]), self.uuid) else None
+
+    def _read_attributes(self, rest):
+        while rest:
+            layer, kind, length = struct.unpack_from("<IHH", rest)
+            value, rest = rest[8 : 8 + length], rest[8 + length + -length % 8 :]
+            if kind == QUOTA:
+                self.quotas[value[8:].decode()] = int.from_bytes(value[:8], "little")
+            else:
+                self.attributes[layer, kind] = value
+
+    def labels(self):
+        """Those of each volume, by its name."""
+        texts = {
+            layer.name: self.attributes.get((layer.id, LABELS), b"").decode()
+            for layer in self.layers.values()
+        }
+        return {
+            name: dict(label.split("=") for label in text.split(",") if label)
+            for name, text in texts.items()
+        }
 
     def area(self, number):
         """The offset of each of its sectors."""

@@ -175,6 +175,7 @@ class Journey:
             created=volume.facts["created"],
             clear_method=volume.facts["clear_method"],
             thin_provision=volume.facts["is_thin_provisioned"],
+            labels=volume.facts["labels"] or None,
             socket=far,
             **move,
         )

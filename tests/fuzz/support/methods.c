@@ -44,6 +44,7 @@ static const char allowed[] =
     " bdev_lvol_close_lvstore bdev_lvol_check_lvstore bdev_lvol_create bdev_lvol_snapshot"
     " bdev_lvol_clone bdev_lvol_resize bdev_lvol_rename bdev_lvol_delete bdev_lvol_set_read_only"
     " bdev_lvol_inflate bdev_lvol_decouple_parent bdev_lvol_get_lvols bdev_lvol_start_import"
+    " bdev_lvol_set_labels bdev_lvol_set_quota bdev_lvol_get_quotas bdev_lvol_set_max_overcommit"
     " bdev_lvol_rollback bdev_lvol_snapshot_group bdev_lvol_set_on_full"
     " bdev_lvol_clone_bdev bdev_lvol_set_parent bdev_lvol_set_parent_bdev"
     " bdev_lvol_finish_import bdev_lvol_read bdev_lvol_write bdev_lvol_get_extents"

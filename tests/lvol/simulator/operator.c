@@ -92,7 +92,9 @@ static struct volume *make_clone(struct volume *source)
     if (!volume)
         return NULL;
     model_copy(volume, source);
-    settle_new(volume, lvol_clone(source->lvol, volume->name, &lvol, &error), 0, &lvol);
+    settle_new(volume,
+               lvol_clone(source->lvol, &(struct lvol_options){volume->name}, &lvol, &error), 0,
+               &lvol);
     return volume;
 }
 
