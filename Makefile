@@ -18,9 +18,9 @@ CODEGEN := -fno-strict-aliasing
 # Only its transport sees DPDK's headers. Their -march flag is left out, to keep the build portable.
 DPDK_CFLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I libdpdk)) \
 	-include rte_config.h -DALLOW_EXPERIMENTAL_API
-CORE_LIBS := -lxxhash -lnbd -luring -laio -luuid -lblkid -lm
+CORE_LIBS := -lgcrypt -lxxhash -lnbd -luring -laio -luuid -lblkid -lm
 VHOST_LIBS := -lacl $(CORE_LIBS)
-DAEMON_LIBS := -ljansson -lsystemd $(VHOST_LIBS)
+DAEMON_LIBS := -lcryptsetup -ljansson -lsystemd $(VHOST_LIBS)
 DPDK_LIBS = -lrte_vhost -lrte_eal $(shell pkg-config --atleast-version=23.11 libdpdk && echo -lrte_log)
 
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
@@ -150,7 +150,7 @@ fuzz: fuzz-build ## Fuzz the parsers for FUZZ_SECONDS: all at once, or FUZZ_TARG
 		$(if $(FUZZ_JOBS),--jobs $(FUZZ_JOBS)) $(FUZZ_TARGETS)
 
 # The longest start first. What several of them need is made beforehand, or they would race to make it.
-SLOW_TESTS := $(addprefix test-,fleet versions migration nvmf ceph bench dpdk upgrade backup raid)
+SLOW_TESTS := $(addprefix test-,fleet versions migration nvmf ceph bench dpdk upgrade backup luks raid)
 test-slow: ## As root: the tests that need whole systems
 	@scripts/install-packages ansible bench build ceph deb dpdk fleet guest install libvirt nvmf slow test
 	@$(MAKE) --no-print-directory -j$(JOBS) all $(VENV)/.ready

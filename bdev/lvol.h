@@ -98,8 +98,9 @@ struct lvol_options {
     uint32_t block_size; /* 0 for the parent's, or else the store's */
     uuid_t uuid;         /* zeros for a new one */
     uuid_t taken_of;
-    struct lvol_transit transit; /* with a state, it is not made a bdev */
-    uint64_t created;            /* 0 for now */
+    struct lvol_transit transit;       /* with a state, it is not made a bdev */
+    uint64_t created;                  /* 0 for now */
+    struct lvol_encryption encryption; /* zeros for the parent's, or else none */
     struct labels labels;
     bool ends_read_only; /* so the cap on overcommit does not refuse it */
 };
@@ -132,6 +133,10 @@ int lvol_resize(struct lvol *lvol, uint64_t size, struct error *error);
 int lvol_rename(struct lvol *lvol, const char *name, struct error *error);
 int lvol_set_labels(struct lvol *lvol, const struct labels *labels, struct error *error);
 int lvol_set_read_only(struct lvol *lvol, struct error *error);
+/* It changes only the record, of a snapshot too. Later snapshots and clones copy it. */
+int lvol_set_encryption(struct lvol *lvol, const struct lvol_encryption *encryption,
+                        struct error *error);
+bool lvol_encryption_is_valid(const struct lvol_record *record);
 /* Makes all that was written durable, and lets others use the volume. */
 int lvol_finish_import(struct lvol *lvol, struct error *error);
 /* Makes it a clone of `snapshot`, with that one's size. It has no I/O, and no data of its own. */
@@ -204,6 +209,11 @@ bool lvol_store_step(struct lvol_store *store);
 static inline struct lvol *lvol_of(const struct bdev *bdev)
 {
     return container_of(bdev, struct lvol, bdev);
+}
+
+static inline bool lvol_is_encrypted(const struct lvol *lvol)
+{
+    return lvol->record.encryption.header_bytes;
 }
 
 static inline uint32_t lvol_clusters_for(const struct lvol_store *store, uint64_t bytes)

@@ -18,6 +18,7 @@
 #include "bdev/core/bdev.h"
 #include "bdev/jobs/job.h"
 #include "target/flags.h"
+#include "target/luks/errand.h"
 #include "target/methods/bdev_raid.h"
 #include "target/methods/kinds.h"
 #include "target/objects/restore.h"
@@ -201,6 +202,8 @@ static int change_program(const char *transport, char **argv, struct error *erro
 
 int main(int argc, char **argv)
 {
+    luks_serve_errand_if_asked(argv);
+
     struct flags flags;
     struct error error;
     int rc = flags_parse(argc, argv, &flags, &error);

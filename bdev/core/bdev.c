@@ -404,9 +404,16 @@ int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error)
     struct bdev_user *other = user->claim == BDEV_CLAIM_NONE ? NULL : TAILQ_FIRST(&bdev->users);
 
     ASSERT(!user->bdev);
+    if (bdev->holds_ciphertext && !user->for_ciphertext &&
+        (user->vms || user->claim == BDEV_CLAIM_EXCLUSIVE || user->claim == BDEV_CLAIM_SHARED))
+        return fail_for(error, -EPERM, "encrypted", "bdev", bdev_title(bdev),
+                        "volume '%s' is encrypted, and %s would write past the cipher; open it "
+                        "with bdev_luks_create, and use that bdev",
+                        bdev_title(bdev), user->name);
     if (other && (user->claim == BDEV_CLAIM_EXCLUSIVE || other->claim != user->claim))
-        return fail_for(error, -EBUSY, "in_use", "bdev", bdev->name,
-                        "bdev '%s' is claimed by %s; delete that first", bdev->name, other->name);
+        return fail_for(error, -EBUSY, "in_use", "bdev", bdev_shown(bdev)->name,
+                        "bdev '%s' is claimed by %s; delete that first", bdev_shown(bdev)->name,
+                        other->name);
     log_detail(LOG_TOPIC_BDEV, "bdev '%s' is opened by %s", bdev->name, user->name);
     user->bdev = bdev;
     bdev->was_opened = true;

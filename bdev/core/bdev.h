@@ -100,6 +100,8 @@ struct bdev_user {
      * requests.
      */
     void (*replaced)(struct bdev_user *user);
+    /* It knows what to do with a bdev that `holds_ciphertext`. */
+    bool for_ciphertext;
 
     struct bdev *bdev; /* set while it is open */
     TAILQ_ENTRY(bdev_user) link;
@@ -142,7 +144,9 @@ struct bdev {
     bool remote;                  /* see bdev/core/remote.h */
     bool on_fabric;               /* storage that other hosts can reach, or a split of it */
     bool over_fabric;             /* atomic: such storage is, or has been, anywhere under it */
-    char alias[NAME_BYTES];       /* a second name, with a slash, or empty: bdev_set_alias() */
+    bool holds_ciphertext;  /* an encrypted volume: it is opened for no VM, and no other writer */
+    bool is_cover;          /* a layer that stands for its base, and is not listed: bdev_shown() */
+    char alias[NAME_BYTES]; /* a second name, with a slash, or empty: bdev_set_alias() */
 
     /* Set by bdev_register(). */
     bool was_opened, is_drained;
@@ -251,9 +255,16 @@ void bdev_close(struct bdev_user *user);
 /* For bdev_replace(). */
 void bdev_move_users(struct bdev *old, struct bdev *successor);
 
+/* Any thread. The bdev that calls name, and report, in this one's place. */
+static inline const struct bdev *bdev_shown(const struct bdev *bdev)
+{
+    return bdev->is_cover ? load_acquire(&bdev->base) : bdev;
+}
+
 /* For messages: its alias, or else its name. */
 static inline const char *bdev_title(const struct bdev *bdev)
 {
+    bdev = bdev_shown(bdev);
     return bdev->alias[0] ? bdev->alias : bdev->name;
 }
 

@@ -124,6 +124,12 @@ static bool has_data(const struct bdev_io *io)
     return io->op == BDEV_READ || io->op == BDEV_WRITE;
 }
 
+/* Those of a layer can be held below it. */
+static bool has_child_pieces(const struct bdev *bdev)
+{
+    return bdev->remote || load_relaxed(&bdev->base);
+}
+
 static bool must_copy(const struct bdev *bdev, const struct bdev_io *io)
 {
     return bdev->limits.private_buffers && !(io->flags & BDEV_INTERNAL);
@@ -276,7 +282,7 @@ static bool issue_piece(struct splitter_share *share, struct bdev_io *parent)
     progress->holds++;
     share->pieces++;
     /* Only as a child can it be cut off with its parent. */
-    if (unlikely(bdev->remote))
+    if (unlikely(has_child_pieces(bdev)))
         bdev_on_return(io, bdev_child_mark, parent);
     bdev_io_take_off(io);
     bdev->ops->submit(bdev, io);
@@ -312,7 +318,7 @@ static void piece_done(struct bdev_io *io)
 
     if (io->status && !parent->status)
         parent->status = io->status;
-    if (parent->op == BDEV_WRITE_ZEROES && !share->bdev->remote)
+    if (parent->op == BDEV_WRITE_ZEROES && (io->op == BDEV_WRITE || !has_child_pieces(share->bdev)))
         parent->zeros_written += io->op == BDEV_WRITE ? io->length : io->zeros_written;
     if (piece->bounce) {
         if (io->op == BDEV_READ && !io->status)

@@ -28,6 +28,7 @@ static const struct field {
     [2] = FIELD(transit),
     [3] = FIELD(source),
     [4] = {offsetof(struct lvol_record, labels), sizeof(struct labels), true},
+    [8] = FIELD(encryption),
 };
 
 static size_t head_bytes(const struct lvol_catalog *catalog)
@@ -207,7 +208,8 @@ static int load_attribute(struct lvol_store *store, struct lvol_attribute attrib
     /* A salvage goes on with the record, so it gets nothing that is impossible. */
     struct lvol_record record = lvol->record;
     memcpy((char *)&record + fields[attribute.kind].offset, value, attribute.length);
-    if (record.transit.state >= LVOL_TRANSIT_STATES || !labels_are_valid(&record.labels))
+    if (record.transit.state >= LVOL_TRANSIT_STATES || !labels_are_valid(&record.labels) ||
+        !lvol_encryption_is_valid(&record))
         return -EINVAL;
     lvol->record = record;
     return 0;

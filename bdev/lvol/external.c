@@ -96,6 +96,10 @@ int lvol_check_as_source(const struct lvol_store *store, const struct bdev *sour
     if (bdev_is_on(source, store->base))
         return fail(error, -EINVAL, "bdev '%s' is on store '%s' itself; clone a snapshot instead",
                     bdev_title(source), store->catalog.name);
+    if (source->holds_ciphertext)
+        return fail_for(error, -EPERM, "encrypted", "bdev", bdev_title(source),
+                        "volume '%s' is encrypted; clone it in its own store, and move the clone",
+                        bdev_title(source));
     if (source->shared && !source->read_only)
         return fail(error, -EINVAL, "bdev '%s' is shared, so another daemon could change it",
                     bdev_title(source));

@@ -96,6 +96,15 @@ struct lvol_source_id {
     uint64_t fingerprint, stamp;
 };
 
+/* Of a volume that holds a LUKS device. The record's size includes the header. */
+struct lvol_encryption {
+    uint64_t header_bytes; /* 0 for a plain volume */
+    uuid_t uuid;           /* the header's */
+    uint8_t allow_discards;
+    uint8_t reserved[7];
+    char key_file[200];
+};
+
 struct lvol_record {
     uint32_t id, parent; /* a parent's id is lower; 0 for none */
     uint64_t size;
@@ -113,6 +122,7 @@ struct lvol_record {
     struct lvol_transit transit;
     struct lvol_source_id source;
     struct labels labels;
+    struct lvol_encryption encryption;
 };
 
 /* Followed by `length` bytes, and then by zeros up to a multiple of 8. */

@@ -147,6 +147,7 @@ int lvol_describe(const struct lvol *lvol, struct bdev *bdev, struct error *erro
     bdev->physical_block_size = MIN(bdev->physical_block_size, store->super.cluster_bytes);
     bdev->read_only = store->read_only || lvol->record.flags & LVOL_READ_ONLY;
     bdev->on_volume = true;
+    bdev->holds_ciphertext = lvol_is_encrypted(lvol);
     bdev->on_fabric = false; /* only one host may have the store open */
     bdev->discard_bytes = store->super.cluster_bytes;
     return 0;
@@ -165,7 +166,8 @@ int lvol_register(struct lvol *lvol, struct error *error)
     if ((rc = bdev_register(bdev, name, lvol->record.uuid, error)) < 0)
         return rc;
     lvol->registered = true;
-    lvol->importer = (struct bdev_user){.name = "an unfinished import", .removed = bdev_close};
+    lvol->importer = (struct bdev_user){
+        .name = "an unfinished import", .removed = bdev_close, .for_ciphertext = true};
     return lvol->record.flags & LVOL_IMPORTING ? bdev_open(bdev, &lvol->importer, error) : 0;
 }
 

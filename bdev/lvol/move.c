@@ -190,6 +190,7 @@ static int make_copy(struct move *move, struct part *part, struct error *error)
     char name[UUID_STR_LEN];
     struct lvol *copy;
 
+    options.encryption = record->encryption;
     uuid_copy(options.uuid, record->uuid);
     uuid_copy(options.image_id, record->image_id);
     uuid_copy(options.taken_of, record->taken_of);

@@ -220,6 +220,9 @@ int lvol_reparent(struct lvol *lvol, struct lvol *snapshot, struct error *error)
                     store->catalog.name);
     if (lvol_origin(lvol) == snapshot)
         return 0;
+    if (uuid_compare(lvol->record.encryption.uuid, snapshot->record.encryption.uuid) != 0)
+        return fail(error, -EINVAL, "'%s' and '%s' are not encrypted with one key",
+                    lvol->bdev.alias, snapshot->bdev.alias);
     if ((rc = check_child(lvol, snapshot->record.size, snapshot->bdev.alias, error)) < 0 ||
         (rc = lvol_begin(store, error)) < 0)
         return rc;
@@ -248,6 +251,9 @@ int lvol_reparent_to_source(struct lvol *lvol, struct bdev *source, bool same_im
     struct lvol *layer = NULL;
     int rc;
 
+    if (lvol_is_encrypted(lvol))
+        return fail(error, -EINVAL, "volume '%s' is encrypted, and so takes no source",
+                    lvol->bdev.alias);
     if ((rc = describe_source(store, source, &record, error)) < 0 ||
         (same_image && (rc = check_same_image(lvol, &record, error)) < 0) ||
         (rc = check_child(lvol, source->size, bdev_title(source), error)) < 0)

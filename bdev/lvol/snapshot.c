@@ -139,6 +139,7 @@ static int freeze_members(struct member *first, struct member *end, uint64_t now
         if (!uuid_is_null(member->wish->uuid))
             uuid_generate_random(record.image_id);
         uuid_copy(record.uuid, member->wish->uuid);
+        record.encryption = lvol->record.encryption;
         uuid_copy(record.taken_of, lvol->record.uuid);
         if (!(member->wish->created = lvol_add_layer(store, record, member->wish->name, error))) {
             rc = error->code;

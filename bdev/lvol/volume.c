@@ -133,6 +133,9 @@ static int make_record(const struct lvol_store *store, const struct lvol_options
         record->block_shift = __builtin_ctz(block_size);
     else if (options->parent)
         record->block_shift = options->parent->record.block_shift;
+    record->encryption = options->parent && !options->encryption.header_bytes
+                             ? options->parent->record.encryption
+                             : options->encryption;
     uuid_copy(record->uuid, options->uuid);
     uuid_copy(record->taken_of, options->taken_of);
     uuid_copy(record->image_id, options->image_id);

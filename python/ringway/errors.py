@@ -14,6 +14,8 @@ _T = TypeVar("_T")
 _VERBS = {
     "bdev_examine": "`ringway store open`",
     "bdev_get_bdevs": "`ringway bdev list`",
+    "bdev_luks_create": "`ringway bdev create luks`",
+    "bdev_luks_set_key": "`ringway luks set`",
     "bdev_lvol_close_lvstore": "`ringway store close`",
     "bdev_lvol_get_lvstores": "`ringway store list`",
     "bdev_lvol_get_transits": "`ringway volume transits`",

@@ -160,6 +160,7 @@ def volumes(host: Host) -> list[Row]:
                 "snapshot_of_uuid": source["uuid"],
                 "held_writes": item.facts.get("held_writes", 0),
                 "damaged": item.facts.get("is_damaged", item.facts["is_degraded"]),
+                "key_file": (item.facts.get("encryption") or {}).get("key_file"),
                 "source": item.source,
                 "source_state": item.source and item.facts["source"]["state"],
             }

@@ -170,6 +170,85 @@ class Methods(Connection):
         result: list[results.QosGroup] = self._invoke("bdev_get_qos_groups", name=name)
         return result
 
+    def bdev_luks_add_key(self, name: str, key_file: str) -> None:
+        """Give a further key a slot in an encrypted volume or a LUKS bdev, unless it has one."""
+        self._invoke("bdev_luks_add_key", name=name, key_file=key_file)
+
+    def bdev_luks_create(
+        self,
+        name: str,
+        base_bdev: str,
+        key_file: str,
+        *,
+        allow_discards: bool | None = None,
+        uuid: str | None = None,
+    ) -> str:
+        """Open a LUKS1 or LUKS2 device. The new bdev shows its plaintext.
+
+        key_file: An absolute path, or the name of a systemd credential
+        allow_discards: Pass discards on, which shows what is unused
+        Returns the name
+        """
+        result: str = self._invoke(
+            "bdev_luks_create",
+            name=name,
+            base_bdev=base_bdev,
+            key_file=key_file,
+            allow_discards=allow_discards,
+            uuid=uuid,
+        )
+        return result
+
+    def bdev_luks_delete(self, name: str, *, force: bool | None = None) -> None:
+        """Close a LUKS bdev, and wipe its key from memory. The data stays on its base.
+
+        force: Even under a connected VM
+        """
+        self._invoke("bdev_luks_delete", name=name, force=force)
+
+    def bdev_luks_format(
+        self,
+        base_bdev: str,
+        key_file: str,
+        *,
+        version: int | None = None,
+        sector_size: int | None = None,
+        force: bool | None = None,
+    ) -> str:
+        """Write a new LUKS header, which takes the first 2 MiB. bdev_luks_create then opens it.
+
+        key_file: An absolute path, or the name of a systemd credential
+        version: 1 or 2. By default 1, unless the sectors are larger than 512 bytes
+        sector_size: By default the bdev's block size
+        force: Even if the bdev holds data
+        Returns the header's UUID
+        """
+        result: str = self._invoke(
+            "bdev_luks_format",
+            base_bdev=base_bdev,
+            key_file=key_file,
+            version=version,
+            sector_size=sector_size,
+            force=force,
+        )
+        return result
+
+    def bdev_luks_remove_key(self, name: str, key_file: str) -> None:
+        """Destroy the slots that this key opens. The key that it is opened with is refused."""
+        self._invoke("bdev_luks_remove_key", name=name, key_file=key_file)
+
+    def bdev_luks_set_key(
+        self, name: str, *, key_file: str | None = None, allow_discards: bool | None = None
+    ) -> None:
+        """Change how an encrypted volume, a snapshot or a LUKS bdev is opened. No header is
+        changed.
+
+        key_file: The key file from now on. It must open a key slot
+        """
+        self._invoke(
+            "bdev_luks_set_key", name=name, key_file=key_file, allow_discards=allow_discards
+        )
+
     def bdev_lvol_advance(self, name: str, id: str, state: str) -> None:
         """Record the next state of a volume's migration.
 
@@ -392,6 +471,38 @@ class Methods(Connection):
         """
         self._invoke("bdev_lvol_delete_lvstore", lvs_name=lvs_name, uuid=uuid, force=force)
 
+    def bdev_lvol_encrypt(
+        self,
+        name: str,
+        key_file: str,
+        *,
+        version: int | None = None,
+        allow_discards: bool | None = None,
+        existing: bool | None = None,
+        check_key: bool | None = None,
+        exist_ok: bool | None = None,
+    ) -> None:
+        """Make a volume that has never been written an encrypted one. Its header takes further
+        space, so its size stays.
+
+        key_file: An absolute path, or the name of a systemd credential
+        version: Of LUKS. By default 1 for blocks of 512 bytes, and otherwise 2
+        allow_discards: Pass discards on, which shows what is unused
+        existing: The volume holds a LUKS image already. It may be an unfinished import
+        check_key: With `existing`, false takes the key file on trust
+        exist_ok: Succeed if it is encrypted already, with this key file, which opens it
+        """
+        self._invoke(
+            "bdev_lvol_encrypt",
+            name=name,
+            key_file=key_file,
+            version=version,
+            allow_discards=allow_discards,
+            existing=existing,
+            check_key=check_key,
+            exist_ok=exist_ok,
+        )
+
     def bdev_lvol_evacuate(
         self, src_lvs_name: str, dst_lvs_name: str, *, bytes_per_sec: int | None = None
     ) -> results.Job:
@@ -602,6 +713,7 @@ class Methods(Connection):
         created: int | None = None,
         clear_method: str | None = None,
         labels: Mapping[str, str] | None = None,
+        encryption: Mapping[str, object] | None = None,
     ) -> results.Job:
         """Make the copy of a volume that is to migrate here, and start a job that serves it to
         one NBD client.
@@ -609,6 +721,7 @@ class Methods(Connection):
         id: A new UUID for each volume
         vm: One UUID for all of a VM's volumes
         labels: The volume's
+        encryption: As bdev_lvol_get_lvols gives it. `size` leaves its header out
         Returns the job
         """
         result: results.Job = self._invoke(
@@ -625,6 +738,7 @@ class Methods(Connection):
             created=created,
             clear_method=clear_method,
             labels=labels,
+            encryption=encryption,
         )
         return result
 

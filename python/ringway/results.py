@@ -339,6 +339,7 @@ class Volume(TypedDict):
     clear_method: str | None
     source: Image | None
     is_damaged: bool
+    encryption: dict[str, Any] | None
     labels: dict[str, str]
 
 
@@ -442,6 +443,7 @@ class Started(TypedDict):
 
 
 class StartedExport(Started):
+    encrypted: bool
     image_id: str | None
     base_id: str | None
 

@@ -1,6 +1,8 @@
 /* Methods about bdevs of any kind. */
 #include "base/clock.h"
+#include "bdev/layers/luks.h"
 #include "bdev/layers/split.h"
+#include "target/luks/volume.h"
 #include "target/methods/bdev_raid.h"
 #include "target/methods/examine.h"
 #include "target/methods/kinds.h"
@@ -128,17 +130,18 @@ static json_t *describe(const struct bdev *bdev)
 
     if (kind->describe)
         json_object_set_new(specific, bdev->ops->kind, kind->describe(bdev));
-    TAILQ_FOREACH (user, &bdev->users, link)
+    TAILQ_FOREACH (user, &(luks_cover_of(bdev) ?: bdev)->users, link)
         json_array_append_new(users, json_string(user->name));
 
     json_t *types = json_pack("{sb sb sb sb sb}", "read", 1, "write", writable, "unmap", writable,
                               "flush", 1, "write_zeroes", writable);
-    json_t *description = json_pack(
-        "{ss s[o] ss si si sI so sb so sb so so}", "name", bdev->name, "aliases", alias,
-        "product_name", bdev->ops->product, "block_size", bdev->block_size, "physical_block_size",
-        bdev->physical_block_size, "num_blocks", (json_int_t)(bdev->size / bdev->block_size),
-        "uuid", uuid_to_json(bdev->uuid), "claimed", !TAILQ_EMPTY(&bdev->users), "claimed_by",
-        users, "zoned", 0, "supported_io_types", types, "driver_specific", specific);
+    json_t *description =
+        json_pack("{ss s[o] ss si si sI so sb so sb so so}", "name", bdev->name, "aliases", alias,
+                  "product_name", bdev->ops->product, "block_size", bdev->block_size,
+                  "physical_block_size", bdev->physical_block_size, "num_blocks",
+                  (json_int_t)(bdev_shown_size(bdev) / bdev->block_size), "uuid",
+                  uuid_to_json(bdev->uuid), "claimed", !TAILQ_EMPTY(&bdev->users), "claimed_by",
+                  users, "zoned", 0, "supported_io_types", types, "driver_specific", specific);
     describe_limits(bdev, description);
     return description;
 }
@@ -169,7 +172,8 @@ RPC_METHOD(bdev_get_bdevs)
 
     json_t *list = json_array();
     bdev_foreach (bdev)
-        json_array_append_new(list, describe(bdev));
+        if (!bdev->is_cover)
+            json_array_append_new(list, describe(bdev));
     return list;
 }
 

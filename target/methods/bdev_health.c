@@ -72,6 +72,7 @@ RPC_METHOD(bdev_get_health)
 
     json_t *list = json_array();
     bdev_foreach (bdev)
-        json_array_append_new(list, health_of(bdev));
+        if (!bdev->is_cover)
+            json_array_append_new(list, health_of(bdev));
     return list;
 }

@@ -2,6 +2,7 @@
 #include "target/methods/bdev_lvol.h"
 
 #include "bdev/lvol/transit.h"
+#include "target/luks/volume.h"
 #include "target/rpc/reasons.h"
 
 /** @section Volumes (volumes.md) */
@@ -33,7 +34,7 @@ static int check_created_alike(const struct lvol *earlier, const struct lvol_opt
     uint32_t block_size = options->block_size ?: earlier->store->super.block_size;
     bool is_same_type = (record->flags & (LVOL_THICK | LVOL_READ_ONLY)) == options->flags;
 
-    return check_alike(earlier, record->size == options->size, "size", error)
+    return check_alike(earlier, bdev_shown_size(&earlier->bdev) == options->size, "size", error)
                ?: check_alike(earlier, earlier->bdev.block_size == block_size, "block size", error)
                ?: check_alike(earlier, is_same_type, "type", error)
                ?: check_alike(earlier, !lvol_cloned_from(earlier), "origin", error);
@@ -122,7 +123,8 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_resize)
     if (!rpc_parse(params, error, REQUIRED("name", &name), REQUIRED("size_in_mib", &mib)) ||
         !(lvol = find_volume(name, error)))
         return NULL;
-    return rpc_true_unless(lvol_resize(lvol, size_from_mib(lvol->store, mib), error));
+    return rpc_true_unless(lvol_resize(
+        lvol, size_from_mib(lvol->store, mib) + lvol->record.encryption.header_bytes, error));
 }
 
 /** Rename a volume. `new_name` is without the store's. */
@@ -225,21 +227,22 @@ static json_t *describe_volume(const struct lvol *lvol, bool with_usage)
     const struct lvol *origin = lvol_origin(lvol);
 
     return json_pack(
-        "{ss ss ss sb sb sb sb sb si s{ss so} sI si sb sb ss? si so so si so? ss? so sb so}",
+        "{ss ss ss sb sb sb sb sb si s{ss so} sI si sb sb ss? si so so si so? ss? so sb so so}",
         "alias", lvol->bdev.alias, "uuid", lvol->bdev.name, "name", lvol->record.name,
         "is_thin_provisioned", !is(lvol, LVOL_THICK), "is_snapshot", is(lvol, LVOL_SNAPSHOT),
         "is_clone", origin != NULL, "is_esnap_clone", !origin && lvol_external_layer(lvol),
         "is_degraded", is_degraded(lvol), "num_allocated_clusters", lvol_allocated_clusters(lvol),
         "lvs", "name", store->catalog.name, "uuid", uuid_to_json(store->super.uuid), "size",
-        (json_int_t)lvol->record.size, "num_written_clusters", load_relaxed(&lvol->owned),
-        "is_read_only", lvol->bdev.read_only, "is_importing", is(lvol, LVOL_IMPORTING),
-        "base_snapshot", origin ? origin->record.name : NULL, "block_size", lvol->bdev.block_size,
-        "created",
+        (json_int_t)bdev_shown_size(&lvol->bdev), "num_written_clusters",
+        load_relaxed(&lvol->owned), "is_read_only", lvol->bdev.read_only, "is_importing",
+        is(lvol, LVOL_IMPORTING), "base_snapshot", origin ? origin->record.name : NULL,
+        "block_size", lvol->bdev.block_size, "created",
         lvol->record.created ? json_integer((json_int_t)lvol->record.created) : json_null(),
         "snapshot_of", describe_source(lvol), "held_writes", load_relaxed(&lvol->held_writes),
         "exclusive_clusters", with_usage ? json_integer(lvol_exclusive_clusters(lvol)) : NULL,
         "clear_method", clear_method_name(lvol->record.clear), "source", describe_external(lvol),
-        "is_damaged", is_damaged(lvol), "labels", labels_to_json(&lvol->record.labels));
+        "is_damaged", is_damaged(lvol), "labels", labels_to_json(&lvol->record.labels),
+        "encryption", encryption_to_json(lvol));
 }
 
 /**
@@ -279,13 +282,14 @@ static json_t *describe(const struct bdev *bdev)
         lvol_foreach (store, other)
             if (other->registered && lvol_origin(other) == lvol)
                 json_array_append_new(clones, json_string(other->record.name));
-    return json_pack("{so ss sb si sb sb ss* so* sb so*}", "lvol_store_uuid",
+    return json_pack("{so ss sb si sb sb ss* so* sb so* so*}", "lvol_store_uuid",
                      uuid_to_json(store->super.uuid), "base_bdev", store->base->name,
                      "thin_provision", !is(lvol, LVOL_THICK), "num_allocated_clusters",
                      lvol_allocated_clusters(lvol), "snapshot", is(lvol, LVOL_SNAPSHOT), "clone",
                      origin != NULL, "base_snapshot", origin ? origin->record.name : NULL, "clones",
                      clones, "esnap_clone", external != NULL, "external_snapshot_name",
-                     external ? uuid_to_json(external->record.source.uuid) : NULL);
+                     external ? uuid_to_json(external->record.source.uuid) : NULL, "encryption",
+                     lvol_is_encrypted(lvol) ? encryption_to_json(lvol) : NULL);
 }
 
 __attribute__((constructor)) static void register_kind(void)

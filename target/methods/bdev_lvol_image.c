@@ -118,6 +118,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_export)
         return NULL;
 
     json_t *result = describe_transfer(job, lvol);
+    json_object_set_new(result, "encrypted", json_boolean(lvol_is_encrypted(lvol)));
     json_object_set_new(result, "image_id", image_id_to_json(lvol));
     json_object_set_new(result, "base_id", image_id_to_json(since));
     return result;

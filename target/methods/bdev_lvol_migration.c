@@ -5,6 +5,7 @@
 
 #include "bdev/backends/nbd.h"
 #include "bdev/lvol/transit.h"
+#include "target/luks/volume.h"
 #include "target/methods/bdev_lvol_transit.h"
 #include "target/methods/jobs.h"
 #include "target/nbd/export.h"
@@ -169,6 +170,7 @@ static bool parse_transit(const char *id, const char *vm, struct lvol_transit *t
  *
  * @param id: A new UUID for each volume
  * @param vm: One UUID for all of a VM's volumes
+ * @param encryption (object): As bdev_lvol_get_lvols gives it. `size` leaves its header out
  * @param labels (object of strings): The volume's
  * @returns Job: the job
  */
@@ -177,7 +179,7 @@ RPC_METHOD(bdev_lvol_receive)
     const char *store_name, *uuid, *id, *vm, *socket, *clear = NULL;
     struct lvol_options options = {0};
     struct lvol_store *store;
-    json_t *labels = NULL;
+    json_t *labels = NULL, *encryption = NULL;
     bool thin = true;
     struct lvol *lvol;
 
@@ -186,7 +188,9 @@ RPC_METHOD(bdev_lvol_receive)
                    REQUIRED("size", &options.size), REQUIRED("block_size", &options.block_size),
                    OPTIONAL("thin_provision", &thin), OPTIONAL("created", &options.created),
                    REQUIRED("id", &id), REQUIRED("vm", &vm), REQUIRED("socket", &socket),
-                   OPTIONAL("clear_method", &clear), OPTIONAL("labels", &labels)) ||
+                   OPTIONAL("clear_method", &clear), OPTIONAL("labels", &labels),
+                   OPTIONAL("encryption", &encryption)) ||
+        !parse_encryption(encryption, &options.encryption, error) ||
         !parse_labels(labels, &options.labels, error) ||
         !parse_clear_method(clear, &options.clear, error) ||
         !parse_uuid(uuid, options.uuid, error) || !parse_transit(id, vm, &options.transit, error) ||
@@ -196,6 +200,7 @@ RPC_METHOD(bdev_lvol_receive)
         return rpc_true_unless(fail_for(error, -EEXIST, "exists", "bdev", uuid,
                                         "this host already has a volume with the UUID %s", uuid));
     options.flags = thin ? 0 : LVOL_THICK;
+    options.size += options.size ? options.encryption.header_bytes : 0;
     options.transit.state = LVOL_ARRIVING;
     if (lvol_create(store, &options, &lvol, error) < 0)
         return NULL;
@@ -293,6 +298,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, vhost_controller_offer_migration)
         return NULL;
 
     const struct bdev *bdev = controller->ops == &vhost_blk_ops ? blk_of(controller)->bdev : NULL;
+    bdev = bdev ? bdev_shown(bdev) : NULL;
     if (offered && !(bdev && bdev->ops == &lvol_ops && lvol_sending(lvol_of(bdev), &(bool){0})))
         return rpc_true_unless(fail(error, -EINVAL,
                                     "controller '%s' is not the blk disk of a volume that is being "

@@ -3,6 +3,7 @@
 
 #include "bdev/core/children.h"
 #include "bdev/layers/split.h"
+#include "target/luks/volume.h"
 #include "target/methods/bdev_lvol.h"
 
 /** @section Volumes (volumes.md) */
@@ -107,7 +108,7 @@ static int check_unused(const struct bdev *bdev, const char *volume, struct erro
 {
     const struct bdev_user *user;
     const struct bdev_edge *edge = TAILQ_FIRST(&bdev->parents);
-    bool is_split = edge && edge->parent->ops == &bdev_split_ops;
+    bool is_layer = edge && (edge->parent->ops == &bdev_split_ops || edge->parent->is_cover);
 
     TAILQ_FOREACH (user, &bdev->users, link) {
         if (user->vms && user->vms->count(user->vms))
@@ -116,7 +117,7 @@ static int check_unused(const struct bdev *bdev, const char *volume, struct erro
                 "a VM is connected to %s, and its disk '%s' would change under it; stop "
                 "the VM or detach the disk first",
                 user->name, volume);
-        if (!user->vms && !is_split)
+        if (!user->vms && !is_layer)
             return fail_for(error, -EBUSY, "in_use", "bdev", volume,
                             "volume '%s' is in use by %s; end that first", volume, user->name);
     }
@@ -153,5 +154,5 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_rollback)
         return rpc_true_unless(fail_for(error, -EBUSY, "in_use", "bdev", lvol->bdev.alias,
                                         "volume '%s' is in use by %s; end that first",
                                         lvol->bdev.alias, job->name));
-    return rpc_true_unless(lvol_rollback(lvol, snapshot, error));
+    return rpc_true_unless(rollback_keeping_keys(lvol, snapshot, error));
 }

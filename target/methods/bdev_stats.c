@@ -81,7 +81,8 @@ static json_t *list_counters(json_t *names, unsigned reset, struct error *error)
         json_array_append_new(list, counters_of(bdev_find(json_string_value(name), NULL), reset));
     if (json_array_size(names) == 0)
         bdev_foreach (bdev)
-            json_array_append_new(list, counters_of(bdev, reset));
+            if (!bdev->is_cover)
+                json_array_append_new(list, counters_of(bdev, reset));
     return list;
 }
 

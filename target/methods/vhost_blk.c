@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "target/luks/volume.h"
 #include "target/methods/vhost_create.h"
 #include "target/methods/vhost_serial.h"
 #include "target/rpc/reasons.h"
@@ -52,7 +53,7 @@ RPC_METHOD(vhost_create_blk_controller)
             OPTIONAL("write_through", &options.write_through), OPTIONAL("serial", &serial.given),
             OPTIONAL("keep_serial", &serial.keep), OPTIONAL("labels", &request.labels),
             OPTIONAL("exist_ok", &request.exist_ok), IGNORED("packed_ring_recovery")) ||
-        !(bdev = bdev_find(bdev_name, error)))
+        !(bdev = find_bdev_to_serve(bdev_name, options.common.name, error)))
         return NULL;
     if (strcmp(transport, TRANSPORT) != 0)
         return rpc_true_unless(fail(error, -EINVAL, "the only 'transport' is " TRANSPORT));
@@ -63,17 +64,17 @@ RPC_METHOD(vhost_create_blk_controller)
 
         return rpc_true_unless(setting ? controller_refuse_repeat(existing, setting, error) : 0);
     }
-    if (rc < 0 || serial_choose_blk(bdev, serial, options.serial, error) < 0)
+    if (rc < 0 || serial_choose_blk(bdev_shown(bdev), serial, options.serial, error) < 0)
         return NULL;
     return rpc_true_unless(vhost_blk_create(&options, bdev, error));
 }
 
 int reattach_blk(const char *name, const char *bdev_name, struct error *error)
 {
-    struct vhost_controller *controller = vhost_controller_find(name, error);
-    struct bdev *bdev = controller ? bdev_find(bdev_name, error) : NULL;
+    struct bdev *bdev = find_bdev_to_serve(bdev_name, name, error);
+    struct vhost_controller *controller = bdev ? vhost_controller_find(name, error) : NULL;
 
-    if (!bdev)
+    if (!controller)
         return error->code;
     if (controller->ops != &vhost_blk_ops || blk_of(controller)->bdev)
         return fail(error, -EEXIST, "there is already a controller '%s'", controller->name);
@@ -93,9 +94,9 @@ static json_t *describe(const struct vhost_controller *controller)
     const struct vhost_blk *blk = blk_of(controller);
 
     return json_pack("{s{sb ss? ss sb sb so}}", "block", "readonly", blk->read_only, "bdev",
-                     blk->bdev ? blk->bdev->name : NULL, "transport", TRANSPORT, "write_through",
-                     blk->write_through, "migratable", controller->migratable, "serial",
-                     serial_of(blk));
+                     blk->bdev ? bdev_shown(blk->bdev)->name : NULL, "transport", TRANSPORT,
+                     "write_through", blk->write_through, "migratable", controller->migratable,
+                     "serial", serial_of(blk));
 }
 
 static void save(const struct vhost_controller *controller, json_t *calls)
@@ -106,12 +107,12 @@ static void save(const struct vhost_controller *controller, json_t *calls)
         return;
 
     json_t *params = controller_params(controller);
-    json_object_set_new(params, "dev_name", json_string(blk->bdev->name));
+    json_object_set_new(params, "dev_name", json_string(bdev_shown(blk->bdev)->name));
     json_object_set_new(params, "readonly", json_boolean(blk->read_only));
     if (blk->write_through)
         json_object_set_new(params, "write_through", json_true());
     /* The default is left out, so that SPDK can load the call. */
-    if (strncmp(blk->serial, blk->bdev->name, sizeof(blk->serial)) != 0)
+    if (strncmp(blk->serial, bdev_shown(blk->bdev)->name, sizeof(blk->serial)) != 0)
         json_object_set_new(params, "serial", serial_of(blk));
     save_call(calls, "vhost_create_blk_controller", params);
 }

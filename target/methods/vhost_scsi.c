@@ -1,4 +1,5 @@
 /* Methods for SCSI controllers. */
+#include "target/luks/volume.h"
 #include "target/methods/vhost_create.h"
 #include "target/methods/vhost_serial.h"
 #include "target/objects/guard.h"
@@ -92,7 +93,7 @@ static json_t *repeat_add(const struct scsi_lun *lun, int target, unsigned numbe
     return rpc_true_unless(
         fail_for(error, -EEXIST, "exists", "controller", lun->port->name,
                  "controller '%s' already has bdev '%s', as target %u, LUN %u, and not as asked",
-                 lun->port->name, lun->bdev->name, lun->target, lun->number));
+                 lun->port->name, bdev_shown(lun->bdev)->name, lun->target, lun->number));
 }
 
 /**
@@ -121,15 +122,17 @@ RPC_METHOD(vhost_scsi_controller_add_target)
                    OPTIONAL("write_through", &options.write_through),
                    OPTIONAL("serial", &serial.given), OPTIONAL("keep_serial", &serial.keep),
                    OPTIONAL("identity", &identity), OPTIONAL("exist_ok", &exist_ok)) ||
-        !(scsi = find_scsi(name, error)) || !(bdev = bdev_find(bdev_name, error)) ||
-        spdk_identity_choose(bdev, identity, serial.keep || restoring_state, &options.as_spdk,
-                             error) < 0)
+        !find_scsi(name, error) || !(bdev = find_bdev_to_serve(bdev_name, name, error)) ||
+        !(scsi = find_scsi(name, error)) ||
+        spdk_identity_choose(bdev_shown(bdev), identity, serial.keep || restoring_state,
+                             &options.as_spdk, error) < 0)
         return NULL;
     if (exist_ok && (existing = find_lun_of(&scsi->port, bdev))) {
         options.as_spdk = identity ? options.as_spdk : existing->options.as_spdk;
         return repeat_add(existing, target, lun, options, serial.given, error);
     }
-    if (serial_choose_lun(bdev, serial, options.serial, sizeof(options.serial), error) < 0 ||
+    if (serial_choose_lun(bdev_shown(bdev), serial, options.serial, sizeof(options.serial), error) <
+            0 ||
         (target < 0 && (target = first_free_target(&scsi->port, error)) < 0) ||
         scsi_port_attach(&scsi->port, target, lun, bdev, options, error) < 0)
         return NULL;
@@ -218,7 +221,7 @@ static json_t *describe_luns(const struct scsi_target *target)
          lun = scsi_next_lun(target, lun->number + 1))
         json_array_append_new(
             list, json_pack("{si ss sb sb sb so ss}", "id", lun->number, "bdev_name",
-                            lun->bdev->name, "shared", lun->options.shared, "readonly",
+                            bdev_shown(lun->bdev)->name, "shared", lun->options.shared, "readonly",
                             lun->options.read_only, "write_through", lun->options.write_through,
                             "serial", serial_of(lun), "identity", identity_of(lun)));
     return list;
@@ -243,7 +246,7 @@ static json_t *describe(const struct vhost_controller *controller)
 static void save_lun(const struct scsi_lun *lun, json_t *calls)
 {
     json_t *params = json_pack("{ss si ss}", "ctrlr", lun->port->name, "scsi_target_num",
-                               lun->target, "bdev_name", lun->bdev->name);
+                               lun->target, "bdev_name", bdev_shown(lun->bdev)->name);
 
     if (lun->number)
         json_object_set_new(params, "lun", json_integer(lun->number));
@@ -255,7 +258,7 @@ static void save_lun(const struct scsi_lun *lun, json_t *calls)
         json_object_set_new(params, "write_through", json_true());
     if (lun->options.serial[0])
         json_object_set_new(params, "serial", json_string(lun->options.serial));
-    if (lun->options.as_spdk || spdk_identity_is_default(lun->bdev))
+    if (lun->options.as_spdk || spdk_identity_is_default(bdev_shown(lun->bdev)))
         json_object_set_new(params, "identity", json_string(identity_of(lun)));
     save_call(calls, "vhost_scsi_controller_add_target", params);
 }

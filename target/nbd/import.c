@@ -187,7 +187,8 @@ static int start_job(const struct import_options *options, struct lvol *written,
                               .is_delta = target,
                               .target = {.name = "the import of a delta",
                                          .claim = BDEV_CLAIM_EXCLUSIVE,
-                                         .removed = on_target_removed}};
+                                         .removed = on_target_removed,
+                                         .for_ciphertext = true}};
     if (options->snapshot_name)
         snprintf(import->clone_name, sizeof(import->clone_name), "%s", options->name);
     if (target && (rc = bdev_open(&target->bdev, &import->target, error)) < 0)

@@ -212,7 +212,13 @@ int guard_call(const char *method, json_t *params, struct error *error)
 int check_not_recorded_store(const struct bdev *bdev, struct error *error)
 {
     const json_t *store = find_store_record(bdev, NULL);
+    const struct record *layer;
 
+    /* The base of a LUKS bdev that waits for its key. */
+    TAILQ_FOREACH (layer, &awaited[ROLE_PROVIDER], awaited_link)
+        if (bdev && layer->status == RECORD_MISSING && layer->kind->bdev_key &&
+            strcmp(record_bdev(layer), bdev->name) == 0)
+            return refuse(layer, error);
     return store ? refuse_for_record(store, -EBUSY,
                                      "its bdev is kept from other uses until state_forget gives it "
                                      "up",
@@ -265,7 +271,8 @@ static int forget(chooser *chosen, struct choice choice, struct error *error)
 static bool is_built_on(const struct record *record, const char *name)
 {
     for (; record && record->kind->bdev_key; record = record_providing(record_bdev(record)))
-        if (strcmp(record_bdev(record), name) == 0)
+        if (strcmp(record_bdev(record), name) == 0 ||
+            (record->kind->role == ROLE_PROVIDER && strcmp(record_name(record), name) == 0))
             return true;
     return record && record->kind->role == ROLE_PROVIDER && strcmp(record_name(record), name) == 0;
 }

@@ -10,7 +10,8 @@
 
 /* Refuses a call that would take or free what a missing record names. */
 int guard_call(const char *method, json_t *params, struct error *error);
-/* Refuses to hand a writer the bdev that a missing store's record names. `bdev` may be NULL. */
+/* Refuses to hand a writer the bdev that a missing store's or layer's record names. `bdev` may be
+ * NULL. */
 int check_not_recorded_store(const struct bdev *bdev, struct error *error);
 /* For bdev_observer. */
 int guard_bdev_name(const char *name, const struct bdev *bdev, struct error *error);

@@ -33,6 +33,7 @@ static const struct record_kind kinds[] = {
     {BACK_END("nbd")},
     {BACK_END("rbd"), .shared_key = "cluster_name", .shared = SUBJECT_CLUSTER},
     {BACK_END("raid"), .children_key = "base_bdevs"},
+    {BACK_END("luks"), "base_bdev"},
     {"split", ROLE_SPLIT, SUBJECT_BDEV, "base_bdev", "bdev_split_create", "bdev_split_delete",
      "base_bdev"},
     {"store", ROLE_STORE, SUBJECT_BDEV, "name", "bdev_examine", NULL, "name", {"uuid"}},
@@ -92,5 +93,6 @@ const char *kind_subsystem(const struct record_kind *kind)
 
 bool kind_takes_bdev(const struct record_kind *kind)
 {
-    return kind->role == ROLE_SPLIT || kind->role == ROLE_BLK || kind->role == ROLE_LUN;
+    return kind->role == ROLE_SPLIT || kind->role == ROLE_BLK || kind->role == ROLE_LUN ||
+           (kind->role == ROLE_PROVIDER && kind->bdev_key);
 }

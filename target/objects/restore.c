@@ -65,14 +65,15 @@ bool missing_has_spec(const json_t *spec)
     return false;
 }
 
-/* A busy backing is most likely held by the last daemon's I/O. And a cluster comes back. */
+/* A busy backing is most likely held by the last daemon's I/O. A cluster or a key comes back. */
 static bool is_delayed(const struct record *record)
 {
     int code = record->failure.code;
 
     return record->opening || code == 0 || code == -EINPROGRESS ||
            (record->kind->role == ROLE_PROVIDER && (code == -EBUSY || code == -ETIMEDOUT)) ||
-           error_is(&record->failure, "busy");
+           error_is(&record->failure, "busy") || error_is(&record->failure, "key_missing") ||
+           error_is(&record->failure, "key_exposed") || error_is(&record->failure, "key_wrong");
 }
 
 static bool is_any_delayed(void)

@@ -6,6 +6,7 @@
 #include "base/control.h"
 #include "base/events.h"
 #include "base/log.h"
+#include "bdev/layers/luks.h"
 #include "bdev/lvol.h"
 #include "target/methods/kinds.h"
 #include "target/objects/guard.h"
@@ -77,6 +78,7 @@ static void keep_controllers(const struct bdev *bdev)
 {
     const struct bdev_user *user;
 
+    bdev = luks_cover_of(bdev) ?: bdev;
     TAILQ_FOREACH (user, &bdev->users, link) {
         if (!user->vms)
             continue;
@@ -85,7 +87,7 @@ static void keep_controllers(const struct bdev *bdev)
             container_of(user->vms, struct vhost_controller, vms);
         control_keep("controller", controller->name);
         touch(SUBJECT_CONTROLLER, controller->name,
-              controller->ops == &vhost_blk_ops ? NULL : bdev->name);
+              controller->ops == &vhost_blk_ops ? NULL : bdev_shown(bdev)->name);
     }
 }
 
@@ -103,7 +105,7 @@ static void on_bdev_changed(struct bdev *bdev, enum bdev_change change)
         lvol_offer_source(bdev);
     if (change == BDEV_EVICTING || change == BDEV_HANDED_OVER)
         keep_controllers(bdev);
-    else if (change != BDEV_CLAIMED)
+    else if (change != BDEV_CLAIMED && !bdev->is_cover)
         events_post(change == BDEV_ADDED     ? "created"
                     : change == BDEV_REMOVED ? "deleted"
                                              : "resized",
@@ -277,6 +279,7 @@ void objects_sync(bool vanished)
     const char *key;
     json_t *scope;
 
+    luks_close_idle_covers();
     sync_count++;
     objects_touch(SUBJECT_DAEMON, "");
     json_object_foreach (touched, key, scope)

@@ -72,6 +72,13 @@ static const struct reason {
     {"store_not_open", "Open that store, or give lvs_name if the volume was in another"},
     {"quota_full", "Delete volumes or snapshots under that quota, or raise it"},
     {"overcommit", "Delete volumes, grow the store, or raise its cap"},
+    {"key_missing", "Put the key file in its place, for the daemon's user to read"},
+    {"key_exposed",
+     "Give the key file to the daemon's user, with mode 0400; change a key that has leaked"},
+    {"key_wrong", "Put the right key into the key file, or name another with bdev_luks_set_key"},
+    {"key_costly", "Give the device a cheaper key slot with cryptsetup"},
+    {"not_luks", "Check the bdev. If its header is damaged, restore that from a backup"},
+    {"encrypted", "Reach an encrypted volume's data through a disk, or through bdev_luks_create"},
     {"store_full", "Delete volumes or snapshots, or grow the store"},
 };
 

@@ -100,7 +100,7 @@ static __attribute__((noinline)) void report(struct share_flow *flow)
     struct share_tally *tally = drive->tally;
     uint64_t now = reactor_self->now, period_ticks = clock_hz / PERIODS_A_SECOND;
     uint64_t depth = (gate_of(drive)->drive_depth ?: QOS_DEPTH_DEFAULT) * QOS_DEPTH_UNIT;
-    uint64_t weight = gate_of(flow->bdev)->weight ?: QOS_WEIGHT_DEFAULT;
+    uint64_t weight = gate_of(bdev_shown(flow->bdev))->weight ?: QOS_WEIGHT_DEFAULT;
 
     count_in_flight(flow, 0);
     begin_period(tally, now / period_ticks, depth);

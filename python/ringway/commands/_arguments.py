@@ -1,5 +1,6 @@
 """Arguments and options that several verbs have: values, and names that the shell completes."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable
@@ -12,7 +13,17 @@ from click.shell_completion import CompletionItem
 
 from ringway.client import Client
 from ringway.desired import remedies
-from ringway.desired.fields import Field, Fields, Parser, Settings, account, flag, path, store_name
+from ringway.desired.fields import (
+    Field,
+    Fields,
+    Parser,
+    Settings,
+    account,
+    flag,
+    key_file,
+    path,
+    store_name,
+)
 from ringway.desired.host import Host
 from ringway.desired.model import Item, Key, store_of
 from ringway.errors import RefusedError, RingwayError
@@ -38,7 +49,13 @@ class Value(click.ParamType):  # type: ignore[type-arg]
             self.fail(f"{value!r}: {error}", param, ctx)
 
 
+def _key_file(word: str) -> str:
+    """A bare name is a credential's, unless there is a file of that name here."""
+    return key_file(os.path.abspath(word) if "/" in word or os.path.lexists(word) else word)
+
+
 SIZE = Value(parse_size, "size")
+KEY_FILE = Value(_key_file, "file")
 
 
 def _names(host: Host, kind: str) -> Iterable[str]:
@@ -131,6 +148,8 @@ def option_for(key: str, field: Field) -> click.Option:
         name += f"/--no-{name[2:]}" if field.default is not False else ""
         return click.Option([name, key], is_flag=True, default=None, help=field.help)
     kind: Any = Value(field.parse, "size" if field.parse is parse_size else "value")
+    if field.parse is key_file:
+        kind = KEY_FILE
     if field.parse is path:
         kind = click.Path(readable=False)
     return click.Option(

@@ -11,11 +11,11 @@ from typing import Any
 import click
 
 from ringway.client import Client
-from ringway.commands import _jobs
+from ringway.commands import _jobs, _keys
 from ringway.commands._arguments import SIZE, completing, find, named
 from ringway.commands._output import echo
 from ringway.desired.host import Host
-from ringway.errors import RingwayError
+from ringway.errors import RingwayError, RpcError
 
 EXIT_DAMAGE = 3
 
@@ -65,11 +65,10 @@ def _path_or_descriptor(image: str, standard: int) -> str | int:
     type=SIZE,
     help="The most that it may unpack to.  [default: the store's size, or 64G if that is more]",
 )
+@_keys.key_option("It is a LUKS image: make an encrypted volume of it.", required=False)
 @_jobs.rate_option
 @click.pass_obj
-def import_image(
-    client: Client, /, image: str, target: str, raw: bool, **limits: int | None
-) -> None:
+def import_image(client: Client, /, image: str, target: str, raw: bool, **options: Any) -> None:
     """Make a thin volume of IMAGE, and print its UUID. Zeros take no space.
 
     IMAGE is known by its content: raw, qcow2, VMDK, VDI, VHD or VHDX, also packed or in an archive.
@@ -84,8 +83,13 @@ def import_image(
         raise click.ClickException(f"{store.key} is missing: {store.missing}")
     with _in_foreground(client) as on_start:
         imported = importing.import_image(
-            client, _path_or_descriptor(image, 0), target, raw=raw, on_start=on_start, **limits
+            client, _path_or_descriptor(image, 0), target, raw=raw, on_start=on_start, **options
         )
+    if imported.snapshot and options["key_file"]:
+        try:
+            client.bdev_luks_set_key(imported.uuid, key_file=options["key_file"])
+        except RpcError as error:
+            echo(f"{target} is restored, but cannot be unlocked yet: {error.explained()}", err=True)
     if imported.snapshot:
         echo(f"{target} is a clone of {imported.snapshot}, which the next delta needs.", err=True)
     click.echo(imported.uuid)

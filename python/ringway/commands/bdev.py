@@ -103,7 +103,7 @@ def _create_command(type_name: str, backend: Backend) -> click.Command:
 
 
 for _name, _backend in backends().items():
-    if not _backend.children_key:
+    if _backend.children_key in (None, "bdev"):
         create.add_command(_create_command(_name, _backend))
 
 

@@ -9,7 +9,7 @@ import click
 
 from ringway import inventory
 from ringway.client import Client
-from ringway.commands import _changes, _check, _images, _moves, _snapshots, _tree
+from ringway.commands import _changes, _check, _images, _keys, _moves, _snapshots, _tree
 from ringway.commands._arguments import (
     SIZE,
     Value,
@@ -91,6 +91,7 @@ def list_volumes(client: Client, store: str | None, tree: bool | None, as_json: 
     if not as_json and (sys.stdout.isatty() if tree is None else tree):
         rows = list(_tree.as_tree(rows))
     columns = COLUMNS + SOURCE_COLUMNS * any(row["source"] for row in rows)
+    columns += [Column("KEY FILE", "key_file")] * any(row["key_file"] for row in rows)
     print_rows(columns, rows, as_json, "There are no volumes; `ringway volume create` makes one.")
 
 
@@ -120,7 +121,9 @@ def _given(given: dict[str, Any], keys: Iterable[str]) -> str:
     return ", ".join(f"--{key.replace('_', '-')}" for key in sorted(keys) if given[key])
 
 
-@volume.command(params=options_for({**LIMIT_FIELDS, **_DISK_FIELDS}, "drive_depth"))
+@volume.command(
+    params=[*_keys.create_options(), *options_for({**LIMIT_FIELDS, **_DISK_FIELDS}, "drive_depth")]
+)
 @click.argument(
     "name",
     metavar="STORE/VOLUME",
@@ -164,6 +167,7 @@ def create(
       ringway volume create pool/vm1 20G --iops 25k --disk vm1
       ringway volume create pool/vm2 --clone-of pool/golden --disk vm2
       ringway volume create pool/vm3 --from-bdev debian --disk vm3
+      ringway volume create pool/vm4 20G --encrypt --key-file /etc/keys/vm4 --disk vm4
     """
     size, origin, source = given["size"], given["clone_of"], given["from_bdev"]
     if not size and not origin and not source:
@@ -177,6 +181,7 @@ def create(
     origin = origin and find(host, "volume", origin).name
     settings = {"size": size, "thin": not thick, "clone_of": origin}
     settings["from_bdev"] = source and find_block(host, source)
+    settings |= _keys.create_settings(given)
     items = [Item(Key("volume", name), settings | {"block_size": given["block_size"]})]
     if any((limits := settings_from(given, LIMIT_FIELDS)).values()):
         items.append(Item(Key("limit", name), limits))

@@ -17,6 +17,7 @@ VOLUME_NAME_BYTES_MAX = 63
 CPUS_MAX = 1024
 
 SOCKET_PATH_BYTES_MAX = 107
+KEY_FILE_BYTES_MAX = 199
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -88,6 +89,15 @@ def path(value: Any) -> str:
     if not text(value).startswith("/"):
         raise ValueError("write the whole path, from /")
     return str(value)
+
+
+def key_file(value: Any) -> str:
+    word = text(value)
+    if word.startswith(".") or ("/" in word and not word.startswith("/")):
+        raise ValueError("write the whole path, from /, or the name of a systemd credential")
+    if len(word.encode()) > KEY_FILE_BYTES_MAX:
+        raise ValueError(f"a key file's path has at most {KEY_FILE_BYTES_MAX} bytes")
+    return word
 
 
 def socket_path(value: Any) -> str:

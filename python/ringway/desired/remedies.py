@@ -15,6 +15,10 @@ _ADVICE = {
     "raid_split_brain": "choose the leg to keep with `ringway raid start {bdev} --from LEG`",
     "raid_foreign": "if no guest has had those bdevs, as after a move or a change of the host's "
     "id, run `ringway raid start {bdev} --adopt`",
+    "key_missing": "put the key file in its place, for the daemon's user alone; it is then "
+    "unlocked by itself. For a volume, `ringway luks set` names another",
+    "key_wrong": "put the right key into that file; it is then unlocked by itself. For a volume, "
+    "`ringway luks set` names another",
     "store_damaged": "do not create it anew: `ringway store check {bdev}` shows the damage, its "
     "--repair mends what can be known, and `ringway store open {bdev} --salvage` reads what "
     "is left",

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 
-from ringway.doctor import access, daemon, machine, storage, vms
+from ringway.doctor import access, daemon, keys, machine, storage, vms
 from ringway.doctor.patient import Finding, Patient
 
 __all__ = ["Finding", "Patient", "examine"]
@@ -14,6 +14,7 @@ PATIENCE_SECONDS = 20.0
 CHECKS = {
     "daemon": daemon.process,
     "storage": storage.storage,
+    "keys": keys.keys,
     "vms": vms.vms,
     "hugepages": machine.hugepages,
     "iommu": machine.iommu,

@@ -58,13 +58,18 @@ class Manifest(NamedTuple):
     run_count: int = 0
     data_offset: int = 0
     version: int = VERSION
+    #: 1 if it is of an encrypted volume. It is written only then.
+    encrypted: int = 0
 
     @property
     def cluster(self) -> int:
         return 1 << self.cluster_bits
 
     def encoded(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        fields = {
+            key: value for key, value in self._asdict().items() if value or key != "encrypted"
+        }
+        return json.dumps(fields).encode()
 
 
 def checksum_of(data: bytes | memoryview, position: int) -> int:

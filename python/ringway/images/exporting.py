@@ -148,6 +148,7 @@ def export_image(
                     # What may have gaps is no base for a delta.
                     ids = None if keep_going else started["image_id"], started["base_id"]
                     manifest = backup.Manifest(name, *ids, transfer.size, transfer.block_size)
+                    manifest = manifest._replace(encrypted=int(started.get("encrypted", False)))
                     export.write_qcow2(manifest, changed)
     except ImageError as error:
         raise RefusedError(f"{volume} {error}") from error

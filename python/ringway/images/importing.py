@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from ringway import locks
+from ringway import encryption, locks
 from ringway.client import Client
 from ringway.errors import RefusedError
 from ringway.images import backup, formats, libnbd, streams
@@ -101,6 +101,7 @@ class _Import:
         self._hole = min(store["cluster_size"], _HOLE_BYTES_MAX)
         self.limit = max(store["total_data_clusters"] * store["cluster_size"], UNPACKED_BYTES)
         self.snapshot: str | None = None
+        self.key_file: str | None = None
 
     @contextmanager
     def _transferring(
@@ -167,7 +168,12 @@ class _Import:
     ) -> int | None:
         """A partition table counts in blocks, so a disk boots only with those it was made for."""
         if not manifest:
-            return self.block_size or (_QEMU_BLOCK_BYTES if kind else formats.gpt_block_size(head))
+            sector = encryption.sector_size(head) if self.key_file else None
+            return (
+                self.block_size
+                or sector
+                or (_QEMU_BLOCK_BYTES if kind else formats.gpt_block_size(head))
+            )
         if self.block_size not in (None, manifest.block_size):
             raise ImageError(f"is a backup, which keeps its blocks of {manifest.block_size} bytes")
         return manifest.block_size if manifest.block_size in formats.BLOCK_SIZES else None
@@ -177,6 +183,7 @@ class _Import:
             raise ImageError("is empty")
         manifest = backup.manifest_in(head) if kind and kind.tool == "qcow2" else None
         block_size = self._choose_block_size(head, kind, manifest)
+        self._check_key(head, kind, manifest, is_raw)
         with self._transferring(manifest, block_size) as transfer, ExitStack() as stack:
             if manifest:
                 self._copy_backup(transfer, source.stream, manifest)
@@ -188,6 +195,31 @@ class _Import:
                 self._copy_file(transfer, source.fd, is_raw)
             else:
                 self._copy_stream(transfer, source.stream, is_raw)
+            if self.key_file and not (manifest and manifest.base_id):
+                # A chain's later deltas may bring the header that has this key.
+                self._client.bdev_lvol_encrypt(
+                    transfer.uuid, self.key_file, existing=True, check_key=not manifest
+                )
+
+    def _check_key(
+        self, head: bytes, kind: Format | None, manifest: backup.Manifest | None, is_raw: bool
+    ) -> None:
+        """An image never names its key file, or one tenant's could ask for another's."""
+        if manifest and manifest.base_id:
+            volumes = self._client.bdev_lvol_get_lvols(self._store)
+            for volume in (each for each in volumes if each["name"] == self._name):
+                if bool(volume.get("encryption")) != bool(manifest.encrypted):
+                    raise ImageError("is a delta, and only one of it and the volume is encrypted")
+        is_ours = manifest.encrypted if manifest else encryption.is_own_image(head) and not is_raw
+        if is_ours and not self.key_file and not (manifest and manifest.base_id):
+            raise ImageError("is of an encrypted volume; name its key with --key-file")
+        if self.key_file and not (
+            manifest.encrypted if manifest else kind or encryption.sector_size(head)
+        ):
+            raise ImageError(
+                "is not encrypted. Import it without a key, and copy it with `ringway volume "
+                "create --encrypt --clone-of`; or convert it with `qemu-img convert -O luks`"
+            )
 
     def _write(self, piece: Range, is_blank: bool, handle: Handle, buffer: memoryview) -> None:
         """Write a piece from the start of the buffer. Unless `is_blank`, zeros must be set too."""
@@ -297,16 +329,18 @@ def import_image(
     max_size: int | None = None,
     rate: int | None = None,
     on_start: OnStart | None = None,
+    key_file: str | None = None,
 ) -> Imported:
     """Import a file, or what a descriptor gives, as STORE/VOLUME. A failure changes nothing.
 
     `raw` takes the bytes as the disk, whatever they look like. `block_size` overrides what the
     image suggests. `max_size` bounds what the image unpacks to, and `rate` is in bytes a second.
-    Raises a RingwayError.
+    With `key_file` it is a LUKS image, and becomes an encrypted volume. Raises a RingwayError.
     """
     libnbd.library()
     work = _Import(client, volume, rate, on_start)
     work.limit, work.block_size = max_size or work.limit, block_size
+    work.key_file = key_file
     name = "the input" if isinstance(image, int) else os.fspath(image)
     try:
         with _opened(image if isinstance(image, int) else Path(image)) as source:

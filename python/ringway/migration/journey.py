@@ -176,6 +176,7 @@ class Journey:
             clear_method=volume.facts["clear_method"],
             thin_provision=volume.facts["is_thin_provisioned"],
             labels=volume.facts["labels"] or None,
+            encryption=volume.facts["encryption"],
             socket=far,
             **move,
         )

@@ -5,6 +5,7 @@ import os
 from ringway.client import Client
 from ringway.desired import checks
 from ringway.desired.host import Host, size_of
+from ringway.desired.kinds import _encrypted
 from ringway.desired.model import Item, Items, Key, store_of
 from ringway.errors import RefusedError, RpcError
 from ringway.units import MIB, exact_size, round_up
@@ -106,12 +107,19 @@ def import_volume(client: Client, item: Item) -> None:
     size, raw = item.settings["size"], item.settings["raw"]
     block_size = item.settings["block_size"]
     imported = import_image(
-        client, item.settings["image"], item.name, raw=raw, block_size=block_size
+        client,
+        item.settings["image"],
+        item.name,
+        raw=raw,
+        block_size=block_size,
+        key_file=item.settings.get("key_file"),
     )
     try:
         has = size_of(client.bdev_get_bdevs(imported.uuid)[0])
         if size and round_up(size, MIB) < has:
             raise RefusedError(f"its image has {exact_size(has)}; declare at least that size")
+        if item.settings.get("allow_discards"):
+            client.bdev_luks_set_key(imported.uuid, allow_discards=True)
         _finish(client, item, imported.uuid, has)
     except (RpcError, RefusedError):
         for name in filter(None, imported):
@@ -132,6 +140,9 @@ def create(client: Client, item: Item) -> None:
         raise RefusedError("it was not found, and its data cannot be made anew")
     if item.settings.get("image"):
         import_volume(client, item)
+        return
+    if item.settings.get("key_file"):
+        _encrypted.create(client, item, create)
         return
     store, _, name = item.name.partition("/")
     size, origin = item.settings["size"], item.source or item.settings["clone_of"]

@@ -8,7 +8,7 @@ from ringway.client import Client
 from ringway.desired import fields
 from ringway.desired.fields import Field, Fields, Settings, flag_field, size_field
 from ringway.desired.host import Host
-from ringway.desired.kinds import Gap, Removal, _origins
+from ringway.desired.kinds import Gap, Removal, _encrypted, _origins
 from ringway.desired.kinds._storage import Storage, growing, no_shrinking
 from ringway.desired.model import Item, Items, Key, store_of
 from ringway.results import Bdev
@@ -25,6 +25,7 @@ FIELDS: Fields = {
     "freeze": flag_field("Make it read-only once it is made, so that it can be cloned."),
     "readonly": flag_field("It is a snapshot or a frozen volume that exists, and is never made."),
     "snapshot_of": Field(fields.volume_name, "The volume that it is a snapshot of."),
+    **_encrypted.FIELDS,
 }
 
 
@@ -64,6 +65,7 @@ class Volumes(Storage):
 
     def validate(self, item: Item) -> None:
         _origins.validate(item)
+        _encrypted.validate(item)
 
     def bases(self, item: Item) -> list[Key]:
         origin = item.settings.get("clone_of")

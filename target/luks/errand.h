@@ -1,0 +1,54 @@
+/*
+ * All work on LUKS headers and passphrases is done by libcryptsetup, in a short-lived process of
+ * its own: this program, started again under another name. So the daemon never holds a passphrase
+ * and parses no header, and a header that asks for too much costs only that process.
+ *
+ * The process gets a file in memory, as large as the bdev, that has a copy of the bdev's start. It
+ * may change that copy.
+ */
+#pragma once
+
+#include "bdev/layers/luks.h"
+
+/* Of a bdev, this much is looked at. It is the size of cryptsetup's LUKS2 header. */
+#define LUKS_HEADER_BYTES_MAX (16 * MIB)
+/* Where the data starts behind a header that Ringway makes. */
+#define LUKS_OWN_HEADER_BYTES (2 * MIB)
+#define LUKS_ERRAND_CPU_S 60
+
+enum luks_action {
+    LUKS_UNLOCK,
+    LUKS_INSPECT, /* finds only the geometry, and needs no key */
+    LUKS_FORMAT,
+    LUKS_ADD_KEY,    /* gives `other_key_file` a slot, unless it has one */
+    LUKS_REMOVE_KEY, /* destroys each slot that `other_key_file` opens */
+};
+
+struct luks_errand {
+    enum luks_action action;
+    char title[NAME_BYTES]; /* for messages */
+    char key_file[LUKS_KEY_FILE_BYTES], other_key_file[LUKS_KEY_FILE_BYTES];
+    uint32_t version, sector_bytes; /* for LUKS_FORMAT */
+};
+
+/* It belongs in memory from luks_secret_alloc(). */
+struct luks_outcome {
+    struct luks_geometry geometry;
+    struct luks_key key; /* with LUKS_UNLOCK */
+    /* The size of one copy of the metadata. LUKS2 has a second behind it. */
+    uint64_t metadata_bytes;
+};
+
+/*
+ * Without the control lock. Waits for a turn, as only a few such processes run at once, and then
+ * for the process, for at most five minutes or until the daemon stops.
+ */
+int luks_run_errand(const struct luks_errand *errand, int image, struct luks_outcome *outcome,
+                    struct error *error);
+
+/* For main(): if this is such a process, it does its errand and exits. */
+void luks_serve_errand_if_asked(char **argv);
+
+/* slots.c, in that process. */
+int luks_do_errand(const struct luks_errand *errand, int image, struct luks_outcome *outcome,
+                   struct error *error);
