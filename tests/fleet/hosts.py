@@ -73,6 +73,12 @@ class Host:
             )
         ]
 
+    @property
+    def connection(self):
+        """Its variables in an inventory."""
+        arguments = shlex.join(self.ssh_options)
+        return {"ansible_host": "127.0.0.1", "ansible_ssh_args": arguments, "ansible_user": "root"}
+
     def _blank(self, folder, drive):
         path = folder / f"{self.name}-{drive}"
         with path.open("wb") as file:
@@ -174,13 +180,14 @@ class Play:
         return any(line.startswith(sign) and text in line for line in self.output.splitlines())
 
 
-def play(playbook, hosts, folder, *flags, fails=False):
-    """Runs a playbook of the installed collection. `hosts` maps each Host to its variables."""
+def play(playbook, hosts, folder, *flags, fails=False, prefix=()):
+    """Runs a playbook of the installed collection. `hosts` maps each Host to its variables.
+
+    `prefix` is a command that runs Ansible.
+    """
     inventory = {
         host.name: {
-            "ansible_host": "127.0.0.1",
-            "ansible_ssh_args": shlex.join(host.ssh_options),
-            "ansible_user": "root",
+            **host.connection,
             "ansible_python_interpreter": "/usr/bin/python3",
             **variables,
         }
@@ -199,7 +206,7 @@ def play(playbook, hosts, folder, *flags, fails=False):
     }
     program = ANSIBLE / "venv/bin/ansible-playbook"
     done = subprocess.run(
-        [program, "-i", folder / "inventory.json", f"ringway.fleet.{playbook}", *flags],
+        [*prefix, program, "-i", folder / "inventory.json", f"ringway.fleet.{playbook}", *flags],
         env=os.environ | settings,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -2,13 +2,44 @@
 
 import os
 import shutil
+import socket
+import struct
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
 RPC_SOCKET = Path("/run/ringway/rpc.sock")
+USER = "ringway"
 HEADER = "# Managed by Ansible (ringway.fleet).\n"
+
+
+class DiscreetModule(AnsibleModule):
+    """Repeats its arguments neither to the journal nor to the controller.
+
+    no_log would blank out every name and number of the document in the diff too.
+    """
+
+    def log(self, msg: str, log_args: Any = None) -> None:
+        pass
+
+    def exit_json(self, **result: Any) -> Any:
+        super().exit_json(**result, invocation={})
+
+    def fail_json(self, msg: str, **result: Any) -> Any:
+        super().fail_json(msg, **result, invocation={})
+
+
+def daemon_pid() -> int | None:
+    """Who listens on the RPC socket: None for nobody, and 0 for one outside this container."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(str(RPC_SOCKET))
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return int(struct.unpack("3i", peer)[0])
 
 
 def find_program(name: str) -> str | None:

@@ -7,8 +7,9 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 from ansible_collections.ringway.fleet.plugins.module_utils.host import (
     HEADER,
-    RPC_SOCKET,
+    DiscreetModule,
     ManagedFile,
+    daemon_pid,
     find_program,
     ringway,
     run,
@@ -98,22 +99,6 @@ SPEC = {
 }
 
 
-class DiscreetModule(AnsibleModule):
-    """Repeats its arguments neither to the journal nor to the controller.
-
-    no_log would blank out every name and number of the document in the diff too.
-    """
-
-    def log(self, msg: str, log_args: Any = None) -> None:
-        pass
-
-    def exit_json(self, **result: Any) -> Any:
-        super().exit_json(**result, invocation={})
-
-    def fail_json(self, msg: str, **result: Any) -> Any:
-        super().fail_json(msg, **result, invocation={})
-
-
 def outline(storage: dict[str, Any]) -> str:
     """Names only: which settings are secret is for the planner to know."""
     return "".join(
@@ -158,7 +143,7 @@ def keep_connections(module: AnsibleModule, storage: dict[str, Any]) -> list[dic
 def main() -> None:
     module = DiscreetModule(SPEC, supports_check_mode=True)  # type: ignore[no-untyped-call]
     storage = module.params["storage"]
-    if module.check_mode and not (find_program("ringway") and RPC_SOCKET.exists()):
+    if module.check_mode and not (find_program("ringway") and daemon_pid() is not None):
         module.warn("the daemon does not run here yet, so the declared storage was not checked")
         after = outline(storage)
         module.exit_json(changed=bool(after), diff={"before": "", "after": after})
@@ -180,6 +165,8 @@ def main() -> None:
     outcome = json.loads(out)
     for line in (*outcome.pop("waiting"), *outcome.pop("notes")):
         module.warn(line)
+    if left := outcome.get("snapshots_left"):
+        outcome["msg"] = f"These snapshots are not declared, and stay: {', '.join(left)}"
     if error := outcome.pop("error"):
         module.fail_json(error, **outcome)
     if boot := keep_connections(module, storage):

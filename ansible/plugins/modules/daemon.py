@@ -1,8 +1,6 @@
-"""Runs ringway.service."""
+"""Runs the daemon."""
 
-import grp
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -12,11 +10,18 @@ from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
 from ansible_collections.ringway.fleet.plugins.module_utils.host import (
+    USER,
     ManagedFile,
     find_program,
     must_run,
     ringway,
-    run,
+)
+from ansible_collections.ringway.fleet.plugins.module_utils.service import (
+    DEFAULTS,
+    VARIABLE,
+    becomes_ready,
+    launch,
+    service,
 )
 
 DOCUMENTATION = """
@@ -25,6 +30,7 @@ short_description: Run ringway.service, and restart it when that is due and safe
 description:
   - A restart is due when the running daemon is not the installed one, or has other flags.
     That is read from the process, so a restart that was refused is tried again by the next run.
+  - Where systemd does not run, as in a container, the unit's command is run in the background.
 author: Ringway maintainers
 options:
   options:
@@ -58,9 +64,6 @@ EXAMPLES = """
     options: ["--cpumask=[2-3]"]
 """
 
-UNIT = "ringway.service"
-USER = "ringway"
-VARIABLE = "RINGWAYD_OPTIONS"
 FIXED_FLAGS = re.compile(r"-[rS]|--(rpc-s|socket-d|st)")
 TRIAL_SECONDS = 60
 SPEC = {
@@ -85,45 +88,12 @@ def check_options(module: AnsibleModule, options: list[str]) -> None:
         shutil.chown(folder, USER)
         ready = Path(folder, "pid")
         command = [program, *options, "--wait-for-rpc", "-r", f"{folder}/rpc", "-f", str(ready)]
-        groups = [grp.getgrnam(name).gr_gid for name in ("disk", "kvm")]
-        groups += os.getgrouplist(USER, grp.getgrnam(USER).gr_gid)
-        with subprocess.Popen(
-            command,
-            cwd=folder,
-            user=USER,
-            group=USER,
-            extra_groups=groups,
-            stderr=subprocess.PIPE,
-            text=True,
-        ) as trial:
-            deadline = time.monotonic() + TRIAL_SECONDS
-            while trial.poll() is None and not ready.exists() and time.monotonic() < deadline:
-                time.sleep(0.05)
-            started = ready.exists()
+        with launch(command, cwd=folder, stderr=subprocess.PIPE) as trial:
+            started = becomes_ready(trial, ready, TRIAL_SECONDS)
             trial.kill()
             complaint = trial.communicate()[1].strip()
     if not started:
         module.fail_json(msg=f"ringwayd does not start with these flags: {complaint}")
-
-
-def is_outdated(pid: str, options: list[str] | None) -> bool:
-    process = Path("/proc", pid)
-    if str((process / "exe").readlink()).endswith(" (deleted)"):
-        return True
-    environment = os.fsdecode((process / "environ").read_bytes()).split("\0")
-    running = dict(entry.partition("=")[::2] for entry in environment).get(VARIABLE, "")
-    return options is not None and running.split() != options
-
-
-def restart(module: AnsibleModule) -> None:
-    flags = ["--dry-run"] * module.check_mode + ["--force"] * (module.params["restart"] == "force")
-    status, out, err = run(
-        module, *ringway("restart", "--json", f"--wait={module.params['wait']}", *flags)
-    )
-    if status:
-        module.fail_json(msg=err, changed=bool(out) and json.loads(out)["restarted"])
-    for line in err.splitlines():
-        module.warn(line.removeprefix("Warning: "))
 
 
 def require_disks(module: AnsibleModule) -> None:
@@ -138,25 +108,26 @@ def main() -> None:
     module = AnsibleModule(SPEC, supports_check_mode=True)
     options, changed, diff = module.params["options"], False, []
     if options is not None:
-        file = ManagedFile("/etc/default/ringway", [f'{VARIABLE}="{" ".join(options)}"'])
+        file = ManagedFile(str(DEFAULTS), [f'{VARIABLE}="{" ".join(options)}"'])
         if file.changed:
             check_options(module, options)
         file.write(module)
         changed, diff = file.changed, [file.diff()]
 
-    shown = must_run(module, "systemctl", "show", "--property=MainPID,UnitFileState", UNIT)
-    unit = dict(line.split("=", 1) for line in shown.splitlines())
-    running, restarted = unit["MainPID"] != "0", False
-    if not running or unit["UnitFileState"] != "enabled":
+    daemon = service(module, options)
+    running, restarted = daemon.pid is not None, False
+    if not running or not daemon.is_enabled:
         changed = True
         if not module.check_mode:
-            must_run(module, "systemctl", "enable", "--now", UNIT)
+            daemon.start()
     foreseen = module.check_mode and module.params["package_changed"]
-    if running and (foreseen or is_outdated(unit["MainPID"], options)):
+    if running and not daemon.is_ours():
+        module.warn("the daemon was started by other means, so no package or flag restarts it")
+    elif running and (foreseen or daemon.is_outdated()):
         if module.params["restart"] == "never":
             module.warn("the daemon is older than its package or its flags, and needs a restart")
         else:
-            restart(module)
+            daemon.restart()
             changed = restarted = True
     if module.params["require_disks"] and (running or not module.check_mode):
         require_disks(module)

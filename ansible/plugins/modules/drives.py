@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
 from ansible_collections.ringway.fleet.plugins.module_utils.host import (
+    USER,
     ManagedFile,
     find_program,
     must_run,
@@ -33,7 +34,6 @@ EXAMPLES = """
 """
 
 DEVICES = Path("/sys/bus/pci/devices")
-USER = "ringway"
 
 
 def normalised(module: AnsibleModule, address: str) -> str:

@@ -1,5 +1,6 @@
 """Reserves hugepages."""
 
+import os
 from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
@@ -67,6 +68,11 @@ def main() -> None:
         "/etc/tmpfiles.d/ringway-hugepages.conf",
         [f"w! {counter(size)} - - - - {count}" for size, count in wanted.items()],
     )
+    if stuck := [s for s in wanted if found[s] != wanted[s] and not os.access(counter(s), os.W_OK)]:
+        module.fail_json(
+            msg=f"{counter(stuck[0])} cannot be written, as in a container; "
+            "reserve the pages on its host, and leave ringway_hugepages out"
+        )
     file.write(module)
     for size, count in wanted.items():
         if found[size] != count and not module.check_mode:

@@ -9,6 +9,7 @@ ringway_restart_wait: 60
 ringway_hugepages: null
 ringway_drives: null
 ringway_ceph_files: {}
+ringway_keys: {}
 ringway_vm_users: []
 ringway_storage: null
 ringway_prune: false

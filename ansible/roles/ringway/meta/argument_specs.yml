@@ -41,6 +41,11 @@ argument_specs:
         type: dict
         default: {}
         description: Names of files in /etc/ceph, with their contents. Only root and the daemon can read them.
+      ringway_keys:
+        type: dict
+        default: {}
+        no_log: true
+        description: Names of files in /etc/ringway/keys, with their passphrases. Only the daemon can read them.
       ringway_vm_users:
         type: list
         elements: str

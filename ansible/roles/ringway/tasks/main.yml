@@ -30,6 +30,11 @@
   no_log: true
   diff: false
 
+- name: Put the keys of encrypted storage in place
+  ringway.fleet.keys:
+    passphrases: "{{ ringway_keys }}"
+  when: ringway_keys | length > 0
+
 - name: Run the service
   ringway.fleet.daemon:
     options: "{{ omit if ringway_daemon_options is none else ringway_daemon_options }}"
