@@ -26,6 +26,8 @@ static const char usage[] =
     "      --state-dir DIR       remember disks, limits and SCSI reservations here\n"
     "      --socket-group GROUP  let this group use the disks' sockets\n"
     "      --rpc-group GROUP     let this group use the RPC socket\n"
+    "      --monitor-socket PATH a second RPC socket, which only answers questions\n"
+    "      --monitor-group GROUP let this group use that socket\n"
     "      --transport NAME      who speaks vhost-user: own (the default), or dpdk\n"
     "      --always-poll         never let an idle reactor sleep\n"
     "      --interrupt-mode      let idle reactors sleep (the default)\n"
@@ -38,6 +40,8 @@ static const char usage[] =
 enum {
     FLAG_SOCKET_GROUP = 256,
     FLAG_RPC_GROUP,
+    FLAG_MONITOR_SOCKET,
+    FLAG_MONITOR_GROUP,
     FLAG_ALWAYS_POLL,
     FLAG_INTERRUPT_MODE,
     FLAG_WAIT_FOR_RPC,
@@ -58,6 +62,8 @@ static const struct option long_options[] = {
     {"state-dir", required_argument, NULL, FLAG_STATE_DIR},
     {"socket-group", required_argument, NULL, FLAG_SOCKET_GROUP},
     {"rpc-group", required_argument, NULL, FLAG_RPC_GROUP},
+    {"monitor-socket", required_argument, NULL, FLAG_MONITOR_SOCKET},
+    {"monitor-group", required_argument, NULL, FLAG_MONITOR_GROUP},
     {"transport", required_argument, NULL, FLAG_TRANSPORT},
     {"always-poll", no_argument, NULL, FLAG_ALWAYS_POLL},
     {"interrupt-mode", no_argument, NULL, FLAG_INTERRUPT_MODE},
@@ -120,6 +126,11 @@ static int take(int option, int long_index, struct flags *flags, struct error *e
         return account_find_group(optarg, &flags->socket_group, error);
     case FLAG_RPC_GROUP:
         return account_find_group(optarg, &flags->rpc_group, error);
+    case FLAG_MONITOR_SOCKET:
+        flags->monitor_socket = optarg;
+        return 0;
+    case FLAG_MONITOR_GROUP:
+        return account_find_group(optarg, &flags->monitor_group, error);
     case FLAG_TRANSPORT:
         if (strcmp(optarg, "own") != 0 && strcmp(optarg, "dpdk") != 0)
             return fail(error, -EINVAL, "--transport is 'own' or 'dpdk', not '%s'", optarg);
@@ -151,6 +162,7 @@ int flags_parse(int argc, char **argv, struct flags *flags, struct error *error)
     *flags = (struct flags){.socket_dir = ".",
                             .rpc_socket = DEFAULT_RPC_SOCKET,
                             .socket_group = NO_GROUP,
+                            .monitor_group = NO_GROUP,
                             .rpc_group = NO_GROUP};
     choose_first_cpu(&flags->cpus);
     while ((option = getopt_long(argc, argv, short_options, long_options, &long_index)) != -1) {
@@ -166,6 +178,8 @@ int flags_parse(int argc, char **argv, struct flags *flags, struct error *error)
             return rc;
         long_index = -1;
     }
+    if (flags->monitor_group != NO_GROUP && !flags->monitor_socket)
+        return fail(error, -EINVAL, "--monitor-group needs --monitor-socket");
     if (optind < argc)
         return fail(error, -EINVAL, "unexpected argument '%s'", argv[optind]);
     return spdk_finish_flags(flags, error);

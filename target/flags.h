@@ -10,8 +10,9 @@ struct flags {
     const char *socket_dir, *rpc_socket;
     const char *config_path, *pid_path, *state_dir, *transport; /* may be NULL */
     cpu_set_t cpus;
-    gid_t socket_group, rpc_group;
-    unsigned call_timeout_s; /* 0 for the default */
+    gid_t socket_group, rpc_group, monitor_group;
+    const char *monitor_socket; /* may be NULL */
+    unsigned call_timeout_s;    /* 0 for the default */
     bool has_cpumask, always_poll, wait_for_rpc, no_rpc_server;
 };
 

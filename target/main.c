@@ -119,7 +119,7 @@ static int serve(const struct flags *flags, struct error *error)
     control_unlock();
     if (rc < 0 || (flags->pid_path && (rc = write_pid_file(flags->pid_path, error)) < 0))
         return rc;
-    if (flags->no_rpc_server || (rc = rpc_server_start(error)) == 0) {
+    if ((rc = rpc_server_start(error)) == 0) {
         log_info("ringwayd %s is ready: reactors on %s, RPC at %s", RINGWAY_VERSION,
                  cpumask_format(&flags->cpus, cpus),
                  flags->no_rpc_server ? "no socket" : flags->rpc_socket);
@@ -174,6 +174,7 @@ static int start(const struct flags *flags, struct error *error)
     /* The RPC socket comes first and goes last: it keeps a second daemon off our disks. */
     int rc =
         flags->no_rpc_server ? 0 : rpc_server_listen(flags->rpc_socket, flags->rpc_group, error);
+    rc = rc ?: rpc_server_listen_monitor(flags->monitor_socket, flags->monitor_group, error);
     if (rc == 0) {
         bdev_rbd_set_owner(flags->rpc_socket);
         rc = run(flags, error);

@@ -7,6 +7,7 @@
 
 #include "target/raid_witness.h"
 #include "target/sweeper.h"
+#include "target/usage/usage.h"
 #include "vhost/scsi/store.h"
 #include "vhost/session/holder.h"
 
@@ -38,7 +39,7 @@ static int sync_parent(void)
 int state_dir_open(const char *path, struct error *error)
 {
     if (!path)
-        return 0;
+        return usage_open(NULL, error);
 
     /* On a frozen file system, mkdir() waits even for a folder that is there. */
     bool is_there = access(path, F_OK) == 0, created = !is_there && mkdir(path, 0700) == 0;
@@ -54,7 +55,7 @@ int state_dir_open(const char *path, struct error *error)
     if (rc < 0)
         return fail(error, rc, "cannot make the state folder '%s' durable", path);
     raid_witness_start(folder_fd);
-    return holders_open(path, error) ?: scsi_store_open(path, error);
+    return holders_open(path, error) ?: scsi_store_open(path, error) ?: usage_open(path, error);
 }
 
 void state_dir_set_writing(bool writing)
@@ -70,6 +71,7 @@ void state_dir_set_writing(bool writing)
 
 void state_dir_close(void)
 {
+    usage_close();
     scsi_store_close();
     holders_close();
     close_fd(&folder_fd);

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ringway.errors import RpcError, TransportError
 
 SERVICE_SOCKET = "/run/ringway/rpc.sock"
+MONITOR_SOCKET = "/run/ringway/monitor.sock"
 DEFAULT_SOCKET = "/var/tmp/spdk.sock"
 DEFAULT_TIMEOUT = 60.0
 SOCKET_VARIABLE = "RINGWAY_SOCKET"
@@ -22,7 +23,8 @@ SOCKET_VARIABLE = "RINGWAY_SOCKET"
 _CONNECT_ADVICE = {
     errno.ENOENT: "start ringwayd, or name the socket that its -r flag sets",
     errno.ECONNREFUSED: "nothing listens there; start ringwayd",
-    errno.EACCES: "run as the daemon's user, or as a member of its --rpc-group",
+    errno.EACCES: "run as the daemon's user, or as a member of its --rpc-group "
+    "(to watch only, of its --monitor-group)",
 }
 
 
@@ -35,7 +37,12 @@ class Peer(NamedTuple):
 
 
 def _default_socket() -> str:
-    """The service's socket if that is there, or may be there behind a closed folder."""
+    """The service's socket if that is there, or may be there behind a closed folder.
+
+    A user who may use only its read-only socket gets that.
+    """
+    if os.access(MONITOR_SOCKET, os.W_OK) and not os.access(SERVICE_SOCKET, os.W_OK):
+        return MONITOR_SOCKET
     try:
         os.stat(SERVICE_SOCKET)
     except PermissionError:
@@ -157,9 +164,9 @@ class Connection:
         if self._socket is not None and _is_stale(self._socket):
             self.close()
         if self._socket is None:
-            if not self._is_named and self.path != SERVICE_SOCKET:
-                # The service may have started since.
-                self.path = _default_socket()
+            # The service may have started since. Once it was found, no other daemon will do.
+            if not self._is_named and (found := _default_socket()) != DEFAULT_SOCKET:
+                self.path = found
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.settimeout(self.timeout)
             try:

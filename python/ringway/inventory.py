@@ -182,6 +182,7 @@ def _disk_state(item: Item) -> str:
 
 def _serving(host: Host, item: Item) -> Row:
     flags = {key: item.settings[key] for key in ("readonly", "write_through")}
+    flags["serial"] = item.facts.get("serial")
     return {"bdev": item.bdev, "size": _size(host, item.bdev), **flags, "missing": item.missing}
 
 

@@ -1903,6 +1903,13 @@ class Methods(Connection):
         """
         self._invoke("vhost_delete_controller", ctrlr=ctrlr, force=force, missing_ok=missing_ok)
 
+    def vhost_forget_usage(self, ids: Sequence[str]) -> None:
+        """Drop closed accounts, once they are billed. An id that is not there is no error.
+
+        ids: From `vhost_get_usage`
+        """
+        self._invoke("vhost_forget_usage", ids=ids)
+
     def vhost_get_balancer(self) -> results.Balancer:
         """Read the balancer's setting.
 
@@ -1927,9 +1934,22 @@ class Methods(Connection):
         result: list[results.Queue] = self._invoke("vhost_get_queues", ctrlr=ctrlr)
         return result
 
+    def vhost_get_usage(self) -> list[results.Account]:
+        """List the accounts of all disks, and of those that have gone lately, as they were last
+        saved.
+
+        Returns a list
+        """
+        result: list[results.Account] = self._invoke("vhost_get_usage")
+        return result
+
     def vhost_move_queue(self, ctrlr: str, queue: int, lcore: int | None = None) -> None:
         """Move a running queue and pin it there. With no `lcore`, only unpin it."""
         self._invoke("vhost_move_queue", ctrlr=ctrlr, queue=queue, lcore=lcore)
+
+    def vhost_save_usage(self) -> None:
+        """Save the accounts now, so that `vhost_get_usage` has all traffic up to this call."""
+        self._invoke("vhost_save_usage")
 
     def vhost_scsi_controller_add_target(
         self,

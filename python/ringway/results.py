@@ -120,6 +120,20 @@ class Holder(TypedDict):
     pid: int
 
 
+class Account(TypedDict):
+    """The traffic of one disk under one set of labels. Times are seconds since 1970."""
+
+    id: str
+    ctrlr: str
+    labels: dict[str, str]
+    opened: int
+    closed: int | None
+    reads: int
+    writes: int
+    bytes_read: int
+    bytes_written: int
+
+
 class Controller(TypedDict):
     """`migratable` is whether migration is offered, by the option or for the bdev's sake.
 

@@ -1,6 +1,7 @@
 /* Methods that say whose a volume is, and how much of a store it may take. */
 #include "bdev/lvol/quota.h"
 #include "target/methods/bdev_lvol.h"
+#include "target/usage/usage.h"
 
 /** @section Labels and quotas (tenants.md) */
 
@@ -20,9 +21,10 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_set_labels)
         return NULL;
 
     struct labels labels = lvol->record.labels;
-    return parse_labels(changes, &labels, error)
-               ? rpc_true_unless(lvol_set_labels(lvol, &labels, error))
-               : NULL;
+    if (!parse_labels(changes, &labels, error) || lvol_set_labels(lvol, &labels, error) < 0)
+        return NULL;
+    usage_relabel_users(&lvol->bdev);
+    return json_true();
 }
 
 /**

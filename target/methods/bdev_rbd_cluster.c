@@ -5,6 +5,7 @@
 
 #include "target/methods/bdev_rbd.h"
 #include "target/objects/sync.h"
+#include "target/rpc/monitor.h"
 
 /** @section Ceph (ceph.md) */
 
@@ -36,7 +37,7 @@ void drop_ceph_secrets(json_t *params)
     void *next;
 
     json_object_foreach_safe (config, next, name, value)
-        if (is_secret(name))
+        if (serving_monitor || is_secret(name))
             json_object_del(config, name);
 }
 

@@ -4,6 +4,7 @@
 #include "base/cpumask.h"
 #include "target/methods/vhost_create.h"
 #include "target/objects/save.h"
+#include "target/usage/usage.h"
 #include "vhost/session/admission.h"
 #include "vhost/session/holder.h"
 
@@ -247,6 +248,7 @@ RPC_METHOD(vhost_controller_set_labels)
     if (!parse_labels(labels, &merged, error))
         return NULL;
     controller->labels = merged;
+    usage_relabel(controller);
     return json_true();
 }
 

@@ -1,4 +1,7 @@
-/* The memory that all RPC clients together may hold in requests and responses. Any thread. */
+/*
+ * The memory that all clients of one RPC socket together may hold in requests and responses. On the
+ * thread that serves the client.
+ */
 #pragma once
 
 #include "base/error.h"

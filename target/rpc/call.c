@@ -10,6 +10,7 @@
 #include "target/objects/restore.h"
 #include "target/objects/save.h"
 #include "target/objects/sync.h"
+#include "target/rpc/monitor.h"
 #include "target/rpc/task.h"
 #include "target/spdk/adapter.h"
 
@@ -139,6 +140,8 @@ static json_t *run_for_client(const char *name, json_t *params, struct ucred cal
 {
     const struct rpc_method *method = rpc_find(name);
 
+    if (serving_monitor)
+        return monitor_call(name, params, error);
     /* SPDK's load_config runs in its client, and this question is the only sign of it. */
     if (strcmp(name, "rpc_get_methods") == 0 && json_is_true(json_object_get(params, "current")))
         loads_config = true;

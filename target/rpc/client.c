@@ -10,6 +10,7 @@
 
 #include "base/clock.h"
 #include "target/rpc/budget.h"
+#include "target/rpc/monitor.h"
 #include "target/rpc/request.h"
 #include "target/rpc/scanner.h"
 
@@ -54,6 +55,9 @@ static int append(struct client *client, char byte, struct error *error)
 {
     if (client->bytes == JSON_TEXT_BYTES_MAX)
         return fail(error, RPC_INVALID_REQUEST, "the request is larger than the limit of 16 MiB");
+    if (serving_monitor && client->bytes == MONITOR_REQUEST_BYTES_MAX)
+        return fail(error, RPC_INVALID_REQUEST,
+                    "the request is larger than the read-only socket's limit of 16 KiB");
     if (client->bytes == client->capacity) {
         size_t capacity = MAX(2 * client->capacity, 4 * KIB);
 

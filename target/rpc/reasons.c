@@ -29,6 +29,7 @@ static const struct reason {
     {"unreachable", "Mend the connection to the storage", {-ETIMEDOUT}},
     {"denied", "Give the daemon's user access", {-EACCES}},
     {"read_only", "Use it read-only, or make it writable", {-EROFS}},
+    {"read_only_socket", "Use the main RPC socket, which needs more rights"},
     {"io_error", "Check the device; the kernel's log may say more", {-EIO}},
     {"no_space", "Free some space", {-ENOSPC, -EDQUOT}},
     {"no_memory", "Free memory, or raise the daemon's limit", {-ENOMEM}},

@@ -6,6 +6,7 @@
 #include "base/control.h"
 #include "target/rpc/budget.h"
 #include "target/rpc/call.h"
+#include "target/rpc/monitor.h"
 #include "target/rpc/reasons.h"
 
 #define BATCH_MAX 10000
@@ -164,6 +165,8 @@ static bool serve_one(const struct rpc_peer *peer, json_t *request, const char *
     if (id) /* or else it is a notification */
         put_text(output, before);
 
+    if (serving_monitor)
+        monitor_begin_turn();
     /* A result takes many times the memory of its text, so there is only one at a time. */
     control_lock();
     json_t *result = call_for_client(json_string_value(json_object_get(request, "method")), params,
@@ -180,6 +183,8 @@ static bool serve_one(const struct rpc_peer *peer, json_t *request, const char *
     }
     json_decref(result);
     control_unlock();
+    if (serving_monitor)
+        monitor_end_turn();
     return id;
 }
 

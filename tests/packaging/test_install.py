@@ -111,7 +111,7 @@ def test_bash_completes_a_verb(prefix):
 def test_the_units_run_what_was_installed(prefix):
     units = list(prefix.glob("lib/systemd/system/*.service"))
     programs = [re.search(r"ExecStart=(\S+)", unit.read_text())[1] for unit in units]
-    assert len(programs) == 3
+    assert len(programs) == len(list((ROOT / "packaging/system").glob("*.service")))
     assert all(path.startswith(str(prefix)) and os.access(path, os.X_OK) for path in programs)
 
 

@@ -17,6 +17,7 @@ def defaults(monkeypatch, tmp_path):
 
     def move(service=tmp_path / "absent/rpc.sock", spdk=tmp_path / "spdk.sock"):
         monkeypatch.setattr(connection, "SERVICE_SOCKET", str(service))
+        monkeypatch.setattr(connection, "MONITOR_SOCKET", str(service.with_name("monitor.sock")))
         monkeypatch.setattr(connection, "DEFAULT_SOCKET", str(spdk))
 
     return move

@@ -37,10 +37,13 @@ static void io_done(struct bdev_io *io)
 {
     struct blk_request *request = container_of(io, struct blk_request, io);
 
-    if (likely(io->status == 0))
-        answer(request, VIRTIO_BLK_S_OK, io->op == BDEV_READ ? io->length : 0);
-    else
+    if (unlikely(io->status)) {
         io_failed(request, io->status);
+        return;
+    }
+    if (likely(io->op == BDEV_READ || io->op == BDEV_WRITE))
+        meter_count(request->base.queue->controller->meters, io->op == BDEV_WRITE, io->length);
+    answer(request, VIRTIO_BLK_S_OK, io->op == BDEV_READ ? io->length : 0);
 }
 
 static ALWAYS_INLINE void submit(const struct vhost_blk *blk, struct blk_request *request,

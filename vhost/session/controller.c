@@ -29,6 +29,7 @@
      BIT(VIRTIO_RING_F_EVENT_IDX) | FEATURE_PROTOCOL)
 
 struct vhost_controller_list vhost_controllers = TAILQ_HEAD_INITIALIZER(vhost_controllers);
+typeof(vhost_controller_observer) vhost_controller_observer;
 static unsigned controller_count;
 static void *names, *paths; /* for tsearch(), whose keys are those fields of the controllers */
 static char socket_prefix[PATH_MAX + 1];
@@ -67,11 +68,14 @@ static int compare_text(const void *a, const void *b)
     return strcmp(a, b);
 }
 
-static void destroy(struct vhost_controller *controller)
+static void destroy(struct vhost_controller *controller, enum controller_event event)
 {
     if (!controller->delayed)
         transport_close(controller);
     ASSERT(controller->session_count == 0);
+    if (vhost_controller_observer)
+        vhost_controller_observer(controller, event);
+    free(controller->meters);
     TAILQ_REMOVE(&vhost_controllers, controller, link);
     tdelete(controller->name, &names, compare_text);
     tdelete(controller->path, &paths, compare_text);
@@ -92,7 +96,7 @@ void vhost_stop(void)
     }
     /* Only now, since a LUN's removal can wait for the commands of others who share its disk. */
     while ((controller = TAILQ_FIRST(&vhost_controllers)))
-        destroy(controller);
+        destroy(controller, CONTROLLER_STOPPED);
     transport_stop();
     pollers_stop();
 }
@@ -244,10 +248,15 @@ int vhost_controller_init(struct vhost_controller *controller,
 
 int vhost_controller_publish(struct vhost_controller *controller, struct error *error)
 {
-    int rc = controller->delayed ? 0 : transport_open(controller, error);
+    controller->meters = must_alloc(reactor_count * sizeof(*controller->meters));
 
-    if (rc < 0)
+    int rc = controller->delayed ? 0 : transport_open(controller, error);
+    if (rc < 0) {
+        free(controller->meters);
         return rc;
+    }
+    if (vhost_controller_observer)
+        vhost_controller_observer(controller, CONTROLLER_CREATED);
     TAILQ_INSERT_TAIL(&vhost_controllers, controller, link);
     ASSERT(tsearch(controller->name, &names, compare_text) &&
            tsearch(controller->path, &paths, compare_text));
@@ -289,7 +298,7 @@ int vhost_controller_delete(struct vhost_controller *controller, bool force, str
         CONTROL_AWAY("the state folder");
         holders_forget(controller->name);
     }
-    destroy(controller);
+    destroy(controller, CONTROLLER_DELETED);
     return 0;
 }
 

@@ -9,6 +9,7 @@
 #include "bdev/core/bdev.h"
 #include "vhost/ring/queue.h"
 #include "vhost/session/access.h"
+#include "vhost/session/meter.h"
 
 /* More than one is for a migration within the host. */
 #define CONTROLLER_SESSIONS_MAX 16
@@ -39,6 +40,8 @@ struct vhost_controller_options {
 };
 
 struct vhost_controller {
+    struct meter *meters; /* one for each reactor, from its publication on */
+
     /* Fixed. The device sets these three; ring features are added to its own. */
     const struct vhost_device_ops *ops;
     uint64_t features;
@@ -66,6 +69,7 @@ struct vhost_controller {
     bool has_cpumask;
     struct coalescing coalescing;
     struct labels labels;
+    void *account;           /* the observer's */
     uint64_t config_version; /* grows with each change to the configuration space */
     TAILQ_ENTRY(vhost_controller) link;
 
@@ -82,6 +86,17 @@ struct vhost_controller {
 };
 
 extern TAILQ_HEAD(vhost_controller_list, vhost_controller) vhost_controllers;
+
+enum controller_event {
+    CONTROLLER_CREATED,
+    CONTROLLER_DELETED,
+    CONTROLLER_STOPPED, /* it goes only because the daemon does */
+};
+
+/* May be NULL. It is told of an end when the controller's I/O has ended, just before it is freed.
+ */
+extern void (*vhost_controller_observer)(struct vhost_controller *controller,
+                                         enum controller_event event);
 
 /* After reactors_start(). Sockets go into `socket_dir`, and are open to `group`. */
 int vhost_start(const char *socket_dir, gid_t group, struct error *error);

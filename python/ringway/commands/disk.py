@@ -17,6 +17,7 @@ from ringway.commands._arguments import (
     options_for,
     settings_from,
 )
+from ringway.commands._labels import label_option, selector_option, to_labels
 from ringway.commands._output import Column, json_option, print_rows, printable, report
 from ringway.desired import actions, fields, holders, remedies
 from ringway.desired.host import Host
@@ -26,6 +27,8 @@ from ringway.desired.kinds.lun import LUN_ADDRESS
 from ringway.desired.model import Item, Key, lun_address, lun_key, provider
 from ringway.desired.sections import ACCESS, fields_of
 from ringway.errors import RefusedError
+from ringway.labels import Labels, Selector, format_labels, parse_key
+from ringway.monitoring.selection import Selection
 from ringway.units import format_size
 
 COLUMNS = [
@@ -38,6 +41,7 @@ COLUMNS = [
     Column("SOCKET", "socket"),
     Column("VMS", "vms"),
 ]
+WIDE_COLUMNS = [Column("SERIAL", "serial"), Column("LABELS", "shown_labels")]
 FLAGS = ("readonly", "write_through", "shared", "packed_ring", "migratable")
 LUN_FIELDS = fields_of("lun", {})
 
@@ -69,17 +73,31 @@ def _with_luns(rows: list[inventory.Row]) -> list[inventory.Row]:
         for lun in row.get("luns", []):
             name = lun_key(row["name"], lun["target"], lun["lun"]).name
             lines.append(lun | {"name": name, "type": "lun", "state": lun["missing"] and "missing"})
-    return [line | {"options": _options(line), "vms": _vms(line)} for line in lines]
+    return [
+        line
+        | {
+            "options": _options(line),
+            "vms": _vms(line),
+            "shown_labels": format_labels(line.get("labels") or {}),
+        }
+        for line in lines
+    ]
 
 
 @disk.command("list")
+@selector_option
+@click.option("--wide", is_flag=True, help="Also show serials and labels.")
 @json_option
 @click.pass_obj
-def list_disks(client: Client, as_json: bool) -> None:
+def list_disks(client: Client, selector: Selector, wide: bool, as_json: bool) -> None:
     """Show the disks, and each SCSI controller's LUNs as DISK/TARGET:LUN."""
-    rows = inventory.disks(host := Host(client))
+    chosen = Selection.of(host := Host(client), selector).disks
+    rows = [row for row in inventory.disks(host) if row["name"] in chosen]
     lines = rows if as_json else _with_luns(rows)
-    print_rows(COLUMNS, lines, as_json, "There are no disks; `ringway disk create` makes one.")
+    none = "There are no disks; `ringway disk create` makes one."
+    print_rows(
+        COLUMNS + WIDE_COLUMNS * wide, lines, as_json, "No disk matches." if selector else none
+    )
     for line in lines:
         if line["missing"] and not as_json:
             item = host.items[Key("lun" if line["type"] == "lun" else "disk", line["name"])]
@@ -91,6 +109,7 @@ def list_disks(client: Client, as_json: bool) -> None:
 @click.argument("name", type=Value(fields.name))
 @click.argument("bdevs", metavar="[BDEV]...", nargs=-1, shell_complete=completing("block"))
 @click.option("--scsi", is_flag=True, help="A SCSI controller, with a target for each BDEV.")
+@label_option
 @json_option
 @click.pass_obj
 def create(
@@ -99,6 +118,8 @@ def create(
     """Serve BDEV, which may be STORE/VOLUME, on a socket called NAME."""
     if not scsi and len(bdevs) != 1:
         raise click.UsageError("give one BDEV; none or several need --scsi")
+    if given["serial"] and len(bdevs) != 1:
+        raise click.UsageError("--serial is for one BDEV; give each its own with `disk add-lun`")
     host, kind = Host(client), "scsi" if scsi else "blk"
     served = [given | {"bdev": find_block(host, bdev)} for bdev in bdevs]
     settings = settings_from(given if scsi else served[0], DISK_TYPES[kind])
@@ -125,10 +146,15 @@ def create(
 @click.option(
     "--force", is_flag=True, help="Even if a domain names it, or a VM has yet to reconnect."
 )
+@click.option("--missing-ok", is_flag=True, help="Succeed if there is no such disk.")
 @click.pass_obj
-def delete(client: Client, name: str, force: bool) -> None:
+def delete(client: Client, name: str, force: bool, missing_ok: bool) -> None:
     """Remove a socket that no VM has, and no libvirt domain names. Its bdevs keep their data."""
-    item = find(host := Host(client), "disk", name)
+    host = Host(client)
+    if missing_ok and Key("disk", name) not in host.items:
+        report(f"There is no disk {name}.")
+        return
+    item = find(host, "disk", name)
     if not force and not item.facts.get("sessions"):
         if vm := holders.running_vm(item.facts):
             raise RefusedError(f"{vm} to {item.key}; end that process, or give --force")
@@ -153,6 +179,25 @@ def set_access(client: Client, /, name: str, as_json: bool, **given: Any) -> Non
     row = inventory.only(inventory.disks(Host(client)), name)
     shown = ", ".join(f"{key}={row[key]}" for key in ACCESS if row[key])
     report(f"{name} has {shown or 'the default access'}.", as_json, row)
+
+
+@disk.command()
+@named("name", "disk", "NAME")
+@click.argument("labels", metavar="[KEY=VALUE]...", nargs=-1, callback=to_labels)
+@click.option(
+    "--remove", metavar="KEY", type=Value(parse_key), multiple=True, help="Remove this one."
+)
+@json_option
+@click.pass_obj
+def label(
+    client: Client, name: str, labels: Labels, remove: tuple[str, ...], as_json: bool
+) -> None:
+    """Add, change or remove a disk's labels, also under a running VM, and show them."""
+    find(Host(client), "disk", name)
+    if changes := {**dict.fromkeys(remove), **labels}:
+        client.vhost_controller_set_labels(name, changes)
+    now = client.vhost_get_controllers(name)[0]["labels"]
+    report(f"{name} has {format_labels(now) or 'no labels'}.", as_json, now)
 
 
 @disk.command("add-lun", params=options_for(LUN_FIELDS, "bdev"))

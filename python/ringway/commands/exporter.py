@@ -8,6 +8,8 @@ from contextlib import suppress
 import click
 
 from ringway.commands._arguments import Value, impatient
+from ringway.commands._labels import selector_option
+from ringway.labels import Selector
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 9742
@@ -32,9 +34,10 @@ def _address(text: str) -> tuple[str, int]:
     show_default=True,
     help="Where to serve. Anyone who reaches it can read the metrics.",
 )
+@selector_option
 @click.option("--once", is_flag=True, help="Print the metrics, and exit.")
 @click.pass_context
-def exporter(ctx: click.Context, listen: tuple[str, int], once: bool) -> None:
+def exporter(ctx: click.Context, listen: tuple[str, int], selector: Selector, once: bool) -> None:
     """Serve the daemon's metrics to Prometheus, at /metrics."""
     from prometheus_client import CollectorRegistry, generate_latest  # noqa: PLC0415
 
@@ -42,7 +45,7 @@ def exporter(ctx: click.Context, listen: tuple[str, int], once: bool) -> None:
     from ringway.monitoring.server import MetricsServer  # noqa: PLC0415
 
     registry = CollectorRegistry()
-    registry.register(DaemonCollector(impatient(ctx, CALL_TIMEOUT)))
+    registry.register(DaemonCollector(impatient(ctx, CALL_TIMEOUT), selector))
     if once:
         click.echo(generate_latest(registry), nl=False)
         return

@@ -11,14 +11,16 @@ import time
 import tty
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import click
 
-from ringway.client import Client
 from ringway.commands._arguments import impatient
+from ringway.commands._labels import selector_option
 from ringway.commands._output import Column, console, print_table, printable, table
 from ringway.errors import TransportError
+from ringway.labels import Selector
 from ringway.monitoring.rates import Sample, rates
 from ringway.units import format_count, format_seconds, format_size
 
@@ -28,6 +30,7 @@ Pause = Callable[[float], bool]
 
 CALL_TIMEOUT = 10.0
 JOBS_SHOWN = 4
+GROUPS_SHOWN = 8
 TROUBLES_SHOWN = 3
 ORDERS = {
     "iops": "iops",
@@ -66,16 +69,23 @@ COLUMNS = [
     Column("AGE", "oldest_request", _short_time),
     Column("STATUS", "status"),
 ]
+GROUP_COLUMNS = [
+    Column("GROUP", "group"),
+    Column("BDEVS", "members", lambda members: str(len(members))),
+    *COLUMNS[2:6],
+    Column("USED", "used", _percent),
+    Column("HELD", "throttled", _percent),
+]
 
 
 def _frames(
-    client: Client, interval: float, every_bdev: bool, order: str, pause: Pause
+    take: Callable[[Sample | None], Sample], interval: float, order: str, pause: Pause
 ) -> Iterator[Frame]:
     """Once the daemon has answered, its absence is a frame with an `error`."""
-    last: Sample | None = Sample.take(client, every_bdev, None)
+    last: Sample | None = take(None)
     while pause(interval):
         try:
-            old, last = last, Sample.take(client, every_bdev, last)
+            old, last = last, take(last)
         except TransportError as error:
             last = None
             yield {"error": str(error)}
@@ -86,6 +96,7 @@ def _frames(
             if order != "name":
                 # A disk that hangs has no traffic, and would be the first to leave the screen.
                 frame["bdevs"].sort(key=lambda row: row["status"] in ("ok", None))
+            frame["groups"].sort(key=lambda row: (-(row["used"] or 0), row["group"]))
             yield frame
 
 
@@ -166,7 +177,9 @@ def _show_live(frames: Iterator[Frame]) -> None:
                 live.update(Text(printable(frame["error"])), refresh=True)
             else:
                 rows = table(COLUMNS, frame["bdevs"][: screen.height], gap=1)
-                live.update(Group(Text(_heading(frame) + "\n"), rows), refresh=True)
+                groups = table(GROUP_COLUMNS, frame["groups"][:GROUPS_SHOWN], gap=1)
+                above = (groups, Text()) if frame["groups"] else ()
+                live.update(Group(Text(_heading(frame) + "\n"), *above, rows), refresh=True)
 
 
 @click.command()
@@ -182,6 +195,7 @@ def _show_live(frames: Iterator[Frame]) -> None:
 @click.option("-n", "--count", type=click.IntRange(1), help="Print this many reports, and exit.")
 @click.option("--sort", type=click.Choice(list(ORDERS)), default="iops", show_default=True)
 @click.option("--all", "every_bdev", is_flag=True, help="Also bdevs that no disk serves.")
+@selector_option
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each report.")
 @click.pass_context
 def top(
@@ -190,22 +204,23 @@ def top(
     count: int | None,
     sort: str,
     every_bdev: bool,
+    selector: Selector,
     as_json: bool,
 ) -> None:
     """Show IOPS, bandwidth, latency, throttling, health, jobs and reactor load, live.
 
     READ and WRITE are bytes a second. HELD is the share of requests that waited for a limit. AGE
-    is that of the oldest request in flight.
+    is that of the oldest request in flight. USED is how much of its nearest limit a group takes.
     """
     if math.isnan(interval):
         raise click.BadParameter("give a number of seconds", param_hint="--interval")
-    client = impatient(ctx, CALL_TIMEOUT)
+    take = partial(Sample.take, impatient(ctx, CALL_TIMEOUT), every_bdev, selector=selector)
     with suppress(KeyboardInterrupt):
         if sys.stdout.isatty() and not as_json and not count:
             with _until_q() as pause:
-                _show_live(_frames(client, interval, every_bdev, sort, pause))
+                _show_live(_frames(take, interval, sort, pause))
             return
-        for frame in itertools.islice(_frames(client, interval, every_bdev, sort, _sleep), count):
+        for frame in itertools.islice(_frames(take, interval, sort, _sleep), count):
             if as_json:
                 click.echo(json.dumps(frame))
             elif "error" in frame:
@@ -213,4 +228,6 @@ def top(
             else:
                 click.echo(_heading(frame))
                 print_table(COLUMNS, frame["bdevs"])
+                if frame["groups"]:
+                    print_table(GROUP_COLUMNS, frame["groups"])
                 click.echo()

@@ -62,7 +62,7 @@ def _as_qemu(
     if answers is None:
         yield Finding("note", f"only root can try the sockets as {user.pw_name}")
         return
-    if answers[0] and user.pw_uid not in (0, os.geteuid()):
+    if answers[0] and not patient.only_watches and user.pw_uid not in (0, os.geteuid()):
         yield Finding(
             "warning",
             f"{user.pw_name} can use the RPC socket, so an escaped guest could take every disk",
@@ -118,6 +118,8 @@ def sockets(patient: Patient) -> Iterator[Finding]:
         return
     every = [Path(patient.rpc_socket).absolute(), *patient.sockets]
     yield from list(_exposure(every)) or [Finding("ok", "none is open to all users")]
+    if patient.only_watches:
+        yield Finding("note", "who may use the main RPC socket is checked only through that one")
     usual: list[Path] = []
     owned: dict[str, list[Path]] = {}
     for disk in patient.disks:

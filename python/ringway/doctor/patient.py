@@ -41,10 +41,13 @@ class Patient:
         self.calls: list[dict[str, Any]] = []
         self.jobs: list[Job] = []
         self.version = self.failure = ""
+        #: `rpc_socket` is the read-only one.
+        self.only_watches = False
         try:
             self.version = client.spdk_get_version().get("ringway_version", "")
             if not self.version:
                 raise RingwayError(f"{client.path} is not ringwayd's; is SPDK running there?")
+            self.only_watches = "spdk_kill_instance" not in client.rpc_get_methods()
             self.peer, self.drives = client.peer(), client.bdev_nvme_get_controllers()
             host = Host(client)
             self.health = host.health()

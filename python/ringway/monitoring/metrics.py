@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -20,7 +21,9 @@ from ringway import inventory
 from ringway.client import Client
 from ringway.desired.host import Host, size_of
 from ringway.errors import RingwayError, if_offered
+from ringway.labels import Selector
 from ringway.monitoring.counters import OPERATIONS, Latencies
+from ringway.monitoring.selection import Selection, labels_of
 from ringway.results import has_ended
 from ringway.text import label, printable
 
@@ -34,6 +37,8 @@ LIMITS = {
     "limit_requests_per_second": ("iops", "read_iops", "write_iops"),
     "limit_bytes_per_second": ("bandwidth", "read_bandwidth", "write_bandwidth"),
 }
+# A closed account has its last figures, which only need to be scraped.
+CLOSED_SHOWN_S = 3600
 
 Samples = Iterable[tuple[Iterable[Any], float]]
 
@@ -89,10 +94,10 @@ def _traffic(client: Client, host: Host) -> Iterator[Metric]:
     yield _metric("bdev_throttled_seconds_total", "Waits for a limit, summed.", "bdev", waits)
 
 
-def _latencies(client: Client, host: Host) -> Iterator[Metric]:
+def _latencies(client: Client, host: Host, chosen: Selection) -> Iterator[Metric]:
     description = "Latencies of a bdev that a disk serves."
     family = HistogramMetricFamily("ringway_bdev_latency_seconds", description, labels=["bdev"])
-    for name in sorted(inventory.disks_by_bdev(host).keys() & host.bdevs.keys()):
+    for name in sorted(inventory.disks_by_bdev(host).keys() & host.bdevs.keys() & chosen.bdevs):
         latencies = Latencies.of(client, name)
         buckets = [(floatToGoString(bound), latencies.up_to(bound)) for bound in BOUNDS]  # type: ignore[no-untyped-call]
         family.add_metric([label(name)], buckets, latencies.total_seconds())
@@ -231,11 +236,56 @@ def _jobs(client: Client) -> Iterator[Metric]:
         yield _metric(f"job_{name}", description, "id kind object", samples)
 
 
+def _labels(host: Host) -> Iterator[Metric]:
+    for kind, name in (("volume", "bdev"), ("disk", "disk")):
+        items = (item for item in host.items.values() if item.kind == kind)
+        pairs = [((item.name, *pair), 1) for item in items for pair in labels_of(item).items()]
+        yield _metric(f"{kind}_label_info", f"A label of a {kind}.", f"{name} key value", pairs)
+
+
+def _usage(client: Client, selector: Selector) -> Iterator[Metric]:
+    """Each account is a series of its own, so that none falls when another is dropped."""
+    recent = time.time() - CLOSED_SHOWN_S
+    accounts: list[Any] = [
+        each
+        for each in if_offered(client.vhost_get_usage) or []
+        if selector.matches(each["labels"]) and (each["closed"] or math.inf) > recent
+    ]
+    for name, keys in (
+        ("requests", ("reads", "writes")),
+        ("bytes", ("bytes_read", "bytes_written")),
+    ):
+        samples = [
+            ((each["id"], each["ctrlr"], each["labels"].get("vm"), op), each[key])
+            for each in accounts
+            for op, key in zip(("read", "write"), keys, strict=True)
+        ]
+        description = f"Guests' {name}, through all restarts."
+        yield _metric(f"usage_{name}_total", description, "account disk vm op", samples)
+    pairs = [((each["id"], *pair), 1) for each in accounts for pair in each["labels"].items()]
+    yield _metric("usage_label_info", "A label of an account.", "account key value", pairs)
+
+
+def _narrow(metrics: list[Metric], chosen: Selection) -> None:
+    """Leaves what is about the chosen objects and no others, and nothing of the host as a whole."""
+    names = {
+        key: set(map(label, each))
+        for key, each in (("bdev", chosen.bdevs), ("disk", chosen.disks), ("group", chosen.groups))
+    }
+    for metric in metrics:
+        metric.samples = [
+            sample
+            for sample in metric.samples
+            if (keys := [key for key in names if sample.labels.get(key)])
+            and all(sample.labels[key] in names[key] for key in keys)
+        ]
+
+
 class DaemonCollector(Collector):
     """Asks the daemon at each scrape. While it does not answer, there is only ringway_up."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, selector: Selector | None = None) -> None:
+        self._client, self._selector = client, selector or Selector()
         self._lock = threading.Lock()
         self._failure: str | None = None
 
@@ -245,9 +295,14 @@ class DaemonCollector(Collector):
         with self._lock:
             try:
                 host = Host(client)
-                metrics = [*_daemon(client), *_traffic(client, host), *_latencies(client, host)]
+                chosen = Selection.of(host, self._selector)
+                metrics = [*_daemon(client), *_traffic(client, host), *_labels(host)]
+                metrics += _latencies(client, host, chosen)
                 metrics += [*_health(host), *_storage(host), *_limits(host), *_disks(host)]
                 metrics += [*_drives(client), *_arrays(host), *_jobs(client)]
+                if self._selector:
+                    _narrow(metrics, chosen)
+                metrics += _usage(client, self._selector)
             except RingwayError as error:
                 metrics, failure = [], str(error)
             if failure != self._failure:

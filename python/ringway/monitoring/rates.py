@@ -8,10 +8,15 @@ from ringway import inventory
 from ringway.client import Client
 from ringway.desired.host import Host
 from ringway.errors import if_offered
+from ringway.labels import Selector
 from ringway.monitoring.counters import OPERATIONS, Latencies
+from ringway.monitoring.selection import Selection
 from ringway.results import BdevHealth, Job, Reactors, has_ended
 
 Counters = Mapping[str, Any]
+# Each is a rate of a bdev, and a limit of a group.
+TRAFFIC = ("iops", "read_iops", "write_iops", "bandwidth", "read_bandwidth", "write_bandwidth")
+EVERYTHING = Selector()
 
 
 def _requests(counters: Counters) -> int:
@@ -20,7 +25,10 @@ def _requests(counters: Counters) -> int:
 
 @dataclass(frozen=True)
 class Sample:
-    """The counters of the bdevs that are watched, by plain name."""
+    """The counters of the bdevs that are watched, by plain name.
+
+    The members of `groups` are watched too, even if they are not among those `shown`.
+    """
 
     ticks: int
     reactors: Reactors
@@ -32,16 +40,29 @@ class Sample:
     jobs: dict[int, Job]
     stores: list[inventory.Row]
     troubles: list[inventory.Row]
+    shown: set[str]
+    groups: list[inventory.Row]
 
     @classmethod
-    def take(cls, client: Client, every_bdev: bool, last: "Sample | None") -> "Sample":
+    def take(
+        cls,
+        client: Client,
+        every_bdev: bool,
+        last: "Sample | None",
+        selector: Selector = EVERYTHING,
+    ) -> "Sample":
         host = Host(client)
         disks = inventory.disks_by_bdev(host)
+        chosen = Selection.of(host, selector)
+        shown = chosen.bdevs if every_bdev else chosen.bdevs & disks.keys()
+        limits = inventory.limits(host)
+        groups = [row for row in limits if row["type"] == "group" and row["name"] in chosen.groups]
+        watched = shown.union(*(group["members"] for group in groups))
         reactors, stats = client.framework_get_reactors(), client.bdev_get_iostat()
         counters: dict[str, Counters] = {}
         latencies = {}
         for entry in stats["bdevs"]:
-            if (name := host.name_of(entry["name"])) not in disks and not every_bdev:
+            if (name := host.name_of(entry["name"])) not in watched:
                 continue
             counters[name] = {key: value for key, value in entry.items() if key != "io_error"} | {
                 "errors": sum(entry["io_error"].values())
@@ -55,6 +76,7 @@ class Sample:
             item.name
             for item in host.items.values()
             if item.kind in ("disk", "lun")
+            and item.name.partition("/")[0] in chosen.disks
             and (item.missing or not item.settings.get("bdev", True))
         )
         jobs = {
@@ -72,6 +94,8 @@ class Sample:
             jobs,
             stores,
             troubles,
+            shown,
+            groups,
         )
 
     def follows(self, earlier: "Sample") -> bool:
@@ -120,6 +144,20 @@ def _bdev(name: str, new: Sample, old: Sample, seconds: float) -> dict[str, Any]
     }
 
 
+def _group(group: inventory.Row, bdevs: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    members = [bdevs[name] for name in group["members"] if name in bdevs]
+    limits = {key: group[key] for key in TRAFFIC if group[key]}
+    row: dict[str, Any] = {key: sum(member[key] for member in members) for key in TRAFFIC}
+    held = sum(member["throttled"] * member["iops"] for member in members)
+    return row | {
+        "group": group["name"],
+        "members": group["members"],
+        "limits": limits,
+        "used": max((row[key] / limit for key, limit in limits.items()), default=None),
+        "throttled": held / row["iops"] if row["iops"] else 0.0,
+    }
+
+
 def _job(job: Job, old: Sample, seconds: float) -> dict[str, Any]:
     before = old.jobs[job["id"]]["done_bytes"] if job["id"] in old.jobs else 0
     return {**job, "speed": (job["done_bytes"] - before) / seconds}
@@ -133,11 +171,12 @@ def rates(new: Sample, old: Sample) -> dict[str, Any]:
         busy, idle = now["busy"] - then["busy"], max(0, now["idle"] - then["idle"])
         load = busy / max(1, busy + idle)
         reactors.append({"cpu": now["lcore"], "busy": load, "queues": now["queues"]})
-    bdevs = [_bdev(name, new, old, seconds) for name in new.counters if name in old.counters]
+    bdevs = {name: _bdev(name, new, old, seconds) for name in new.counters if name in old.counters}
     return {
         "seconds": seconds,
         "reactors": reactors,
-        "bdevs": bdevs,
+        "bdevs": [row for name, row in bdevs.items() if name in new.shown],
+        "groups": [_group(group, bdevs) for group in new.groups],
         "missing_disks": new.missing_disks,
         "jobs": [_job(job, old, seconds) for job in new.jobs.values()],
         "stores": new.stores,

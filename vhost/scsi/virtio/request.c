@@ -76,6 +76,10 @@ static void command_done(struct scsi_command *command)
     struct scsi_request *request = container_of(command, struct scsi_request, command);
     const struct scsi_result *result = &command->result;
 
+    /* By its data and not its opcode, since many commands besides WRITE can write. */
+    if (likely(result->transferred && !result->response && !result->status))
+        meter_count(request->base.queue->controller->meters, command->out_bytes,
+                    result->transferred);
     if (unlikely(result->response || result->status || !request->answer ||
                  result->transferred != (command->in_bytes | command->out_bytes))) {
         answer_or_withhold(request);
