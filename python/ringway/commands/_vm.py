@@ -1,11 +1,16 @@
 """Options that the verbs for QEMU and libvirt share."""
 
+import json
+import shlex
+import sys
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, TypeVar
 
 import click
 
 from ringway.qemu import SCSI_RECONNECT_SINCE, Qemu, QemuError, find_qemu, parse_version
+from ringway.text import printable
 from ringway.units import MIB, parse_size
 from ringway.vm.device import MAX_BLK_QUEUES, QUEUE_SIZES, Device
 
@@ -36,6 +41,13 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str) -> int:
 
 controllers_argument = click.argument("controllers", metavar="CTRLR...", nargs=-1, required=True)
 
+queue_size_option = click.option(
+    "--queue-size",
+    type=click.Choice([str(size) for size in QUEUE_SIZES]),
+    callback=lambda ctx, param, text: text and int(text),
+    help="Entries in each queue.  [default: 128]",
+)
+
 queue_options = _all(
     click.option(
         "--queues",
@@ -43,12 +55,7 @@ queue_options = _all(
         metavar="N",
         help="Queues of each device.  [default: one for each vCPU]",
     ),
-    click.option(
-        "--queue-size",
-        type=click.Choice([str(size) for size in QUEUE_SIZES]),
-        callback=lambda ctx, param, text: text and int(text),
-        help="Entries in each queue.  [default: 128]",
-    ),
+    queue_size_option,
 )
 
 memory_options = _all(
@@ -61,6 +68,15 @@ memory_options = _all(
         help="The guest's memory.",
     ),
     click.option("--hugepages", is_flag=True, help="Take it from the host's reserved hugepages."),
+)
+
+no_memory_option = click.option(
+    "--no-memory", is_flag=True, help="Leave memory out: you give the guest shared memory."
+)
+
+form_options = _all(
+    click.option("--lines", is_flag=True, help="Print an argument a line, with no quotes."),
+    click.option("--json", "as_json", is_flag=True, help="Print a JSON list."),
 )
 
 qemu_options = _all(
@@ -102,6 +118,29 @@ def refuse_options(ctx: click.Context, names: Sequence[str], reason: str) -> Non
         source = ctx.get_parameter_source(param.name or "")
         if param.name in names and source is click.core.ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{param.opts[-1]} {reason}")
+
+
+def _quoted(word: str) -> str:
+    """For any POSIX shell, in characters that all show."""
+    parts = []
+    for shows, characters in groupby(word, str.isprintable):
+        text = "".join(characters)
+        octal = "".join(f"\\{byte:03o}" for byte in text.encode())
+        parts.append(shlex.quote(text) if shows else f"\"$(printf '{octal}')\"")
+    return "".join(parts)
+
+
+def print_words(words: list[str], lines: bool, as_json: bool) -> None:
+    """A command line, in the form that `form_options` ask for."""
+    if lines and as_json:
+        raise click.UsageError("give --lines or --json, not both")
+    if as_json:
+        click.echo(json.dumps(words))
+    elif lines:
+        # A program that reads these needs each character as it is.
+        click.echo("\n".join(map(printable, words) if sys.stdout.isatty() else words))
+    else:
+        click.echo(" ".join(map(_quoted, words)))
 
 
 def warn_of_scsi(devices: Sequence[Device], qemu: Qemu) -> None:

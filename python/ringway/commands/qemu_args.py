@@ -1,39 +1,20 @@
 """`ringway qemu-args`: QEMU's arguments for controllers."""
 
-import json
-import shlex
-import sys
-from itertools import groupby
-
 import click
 
 from ringway.commands import _vm
-from ringway.text import printable
 from ringway.vm.arguments import device_arguments, memory_arguments
 from ringway.vm.device import find_devices
-
-
-def _quoted(word: str) -> str:
-    """For any POSIX shell, in characters that all show."""
-    parts = []
-    for shows, characters in groupby(word, str.isprintable):
-        text = "".join(characters)
-        octal = "".join(f"\\{byte:03o}" for byte in text.encode())
-        parts.append(shlex.quote(text) if shows else f"\"$(printf '{octal}')\"")
-    return "".join(parts)
 
 
 @click.command("qemu-args")
 @_vm.controllers_argument
 @_vm.memory_options
-@click.option(
-    "--no-memory", is_flag=True, help="Leave memory out: you give the guest shared memory."
-)
+@_vm.no_memory_option
 @_vm.queue_options
 @click.option("--boot", is_flag=True, help="Boot from the first controller.")
 @_vm.qemu_options
-@click.option("--lines", is_flag=True, help="Print an argument a line, with no quotes.")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@_vm.form_options
 @click.pass_context
 def qemu_args(
     ctx: click.Context,
@@ -57,8 +38,6 @@ def qemu_args(
     """
     if no_memory:
         _vm.refuse_options(ctx, ["memory", "hugepages"], "has no effect with --no-memory")
-    if lines and as_json:
-        raise click.UsageError("give --lines or --json, not both")
     qemu = _vm.choose_qemu(program, qemu_version)
     devices = find_devices(ctx.obj, controllers, queues=queues, queue_size=queue_size)
     words = [] if no_memory else memory_arguments(memory, hugepages)
@@ -66,10 +45,4 @@ def qemu_args(
         index = 1 if boot and device is devices[0] else None
         words += device_arguments(device, qemu, boot_index=index)
     _vm.warn_of_scsi(devices, qemu)
-    if as_json:
-        click.echo(json.dumps(words))
-    elif lines:
-        # A program that reads these needs each character as it is.
-        click.echo("\n".join(map(printable, words) if sys.stdout.isatty() else words))
-    else:
-        click.echo(" ".join(map(_quoted, words)))
+    _vm.print_words(words, lines, as_json)

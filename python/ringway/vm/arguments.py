@@ -8,7 +8,7 @@ from ringway.units import MIB
 from ringway.vm.device import Device
 
 
-def _identifier(device: Device) -> str:
+def identifier(device: Device) -> str:
     """QEMU's ids have a small alphabet. These differ for each socket, from any run or daemon."""
     plain = re.sub(r"[^A-Za-z0-9_.-]", "_", device.name)[:40]
     return f"ringway-{plain}-{hashlib.sha256(device.socket.encode()).hexdigest()[:8]}"
@@ -25,7 +25,7 @@ def memory_arguments(size_bytes: int, hugepages: bool) -> list[str]:
 def device_arguments(
     device: Device, qemu: Qemu, *, boot_index: int | None = None, slot: int | None = None
 ) -> list[str]:
-    name = _identifier(device)
+    name = identifier(device)
     chardev = ["socket", f"id={name}-socket", f"path={device.socket.replace(',', ',,')}"]
     if device.listens:
         chardev.append("server=on")
