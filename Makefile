@@ -32,7 +32,7 @@ VHOST := $(filter-out $(OWN_TRANSPORT) $(DPDK_TRANSPORT),$(call objects,vhost))
 TARGET := $(call objects,target)
 UNIT_SUPPORT := $(call objects,tests/unit/support)
 UNITS := $(patsubst tests/unit/%.c,$(BUILD)/unit/%,$(wildcard tests/unit/test_*.c))
-C_FOLDERS := base nvme bdev vhost target perf codegen tests
+C_FOLDERS := base nvme bdev vhost target lib perf codegen tests
 C_FILES = $(sort $(shell find $(C_FOLDERS) -name '*.[ch]' 2>/dev/null))
 LINK = $(CC) $(CFLAGS) $(CODEGEN) $(LDFLAGS) -pthread -o $@ $^
 
@@ -63,7 +63,7 @@ $(BUILD)/ringwayd $(BUILD)/ringwayd-dpdk: $(TARGET) $(VHOST) $(CORE)
 	@echo "  LD  $@"
 	@$(LINK) $(DAEMON_LIBS)
 
-$(BUILD)/ringway-perf: $(call objects,perf) $(CORE)
+$(BUILD)/ringway-perf: $(filter-out $(call objects,perf/fio),$(call objects,perf)) $(CORE)
 	@echo "  LD  $@"
 	@$(LINK) $(CORE_LIBS)
 
@@ -106,7 +106,7 @@ test-build: ## Build all that the tests run, with and without sanitizers
 		$(BUILD)/ring-cost $(BUILD)/signal-cost
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/asan CFLAGS='$(SANITIZE)' test-programs
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/tsan CFLAGS='$(SANITIZE_THREADS)' \
-		build/tsan/ringwayd-test
+		build/tsan/ringwayd-test build/tsan/library-test
 
 $(VENV)/.ready: python/pyproject.toml tests/requirements.txt
 	@scripts/install-packages build test
@@ -150,7 +150,7 @@ fuzz: fuzz-build ## Fuzz the parsers for FUZZ_SECONDS: all at once, or FUZZ_TARG
 		$(if $(FUZZ_JOBS),--jobs $(FUZZ_JOBS)) $(FUZZ_TARGETS)
 
 # The longest start first. What several of them need is made beforehand, or they would race to make it.
-SLOW_TESTS := $(addprefix test-,fleet versions migration nvmf ceph bench dpdk upgrade backup luks raid)
+SLOW_TESTS := $(addprefix test-,fleet versions migration nvmf ceph bench dpdk upgrade backup luks raid fio)
 test-slow: ## As root: the tests that need whole systems
 	@scripts/install-packages ansible bench build ceph deb dpdk fleet guest install libvirt nvmf slow test
 	@$(MAKE) --no-print-directory -j$(JOBS) all $(VENV)/.ready
@@ -212,6 +212,6 @@ clean: ## Remove all that was built
 	rm -rf build
 
 # Packages, and the tests that need whole systems, keep their targets beside their files.
-include $(wildcard */*.mk tests/*/*.mk)
+include $(wildcard */*.mk perf/*/*.mk tests/*/*.mk)
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -220,10 +220,12 @@ static int start_one(int cpu, struct error *error)
 
     if (!reactor)
         return fail(error, -EMFILE, "no descriptors are left for the reactor on CPU %d", cpu);
-    CPU_ZERO(&only);
-    CPU_SET(cpu, &only);
     pthread_attr_init(&attributes);
-    pthread_attr_setaffinity_np(&attributes, sizeof(only), &only);
+    if (cpu >= 0) {
+        CPU_ZERO(&only);
+        CPU_SET(cpu, &only);
+        pthread_attr_setaffinity_np(&attributes, sizeof(only), &only);
+    }
     int rc = -pthread_create(&reactor->thread, &attributes, reactor_main, reactor);
     pthread_attr_destroy(&attributes);
     if (rc < 0) {
@@ -233,7 +235,7 @@ static int start_one(int cpu, struct error *error)
                                     "change the cpumask"
                                   : strerror(-rc));
     }
-    snprintf(name, sizeof(name), "reactor-%d", cpu);
+    snprintf(name, sizeof(name), cpu < 0 ? "reactor" : "reactor-%d", cpu);
     pthread_setname_np(reactor->thread, name);
     reactors[reactor_count++] = reactor;
     return 0;
@@ -268,6 +270,21 @@ int reactors_start(const cpu_set_t *cpus, bool always_poll, struct error *error)
         }
     }
     leave_cpus(cpus);
+    return 0;
+}
+
+int reactors_start_unpinned(unsigned count, struct error *error)
+{
+    ASSERT(reactor_count == 0 && count <= REACTORS_MAX);
+    clock_init();
+    while (reactor_count < count) {
+        int rc = start_one(-1, error);
+
+        if (rc < 0) {
+            reactors_stop();
+            return fail(error, rc, "cannot start %u reactors: %s", count, strerror(-rc));
+        }
+    }
     return 0;
 }
 

@@ -5,6 +5,9 @@
  * A turn runs the messages and the timers, then the pollers phase by phase. When it has found no
  * work for as long as base/patience.h allows, the reactor asks its pollers whether it may sleep,
  * and waits for a message, a timer or a watched descriptor.
+ *
+ * A reactor can be lent to another thread (base/loan.h). So what belongs to a reactor is found by
+ * its index, and is never thread-local.
  */
 #pragma once
 
@@ -45,8 +48,8 @@ struct message {
 
 struct reactor {
     /* Fixed. */
-    unsigned index; /* below reactor_count */
-    int cpu;
+    unsigned index;      /* below reactor_count */
+    int cpu;             /* -1 if it is not pinned */
     uint64_t numa_nodes; /* as in base/numa.h */
     int epoll_fd, wake_fd;
     pthread_t thread;
@@ -60,6 +63,8 @@ struct reactor {
     bool stopping, awaits_silent_device;
     uint64_t start_ticks, busy_ticks;
     uint64_t guest_ticks; /* atomic: when it last answered a guest, or 0 */
+    /* For bdev/core/io.c. Every request touches it, and here that takes no look-up. */
+    uint64_t bdev_state[8] CACHE_ALIGNED;
 
     /* Shared with senders. */
     struct mailbox mailbox CACHE_ALIGNED;
@@ -76,6 +81,8 @@ extern __thread struct reactor *reactor_self;
  * keep to the remaining CPUs, if there are any.
  */
 int reactors_start(const cpu_set_t *cpus, bool always_poll, struct error *error);
+/* Starts reactors that may run on any of the caller's CPUs, and sleep when they are idle. */
+int reactors_start_unpinned(unsigned count, struct error *error);
 /* For tests: the calling thread becomes the only reactor, and calls reactor_turn() itself. */
 void reactors_start_manual(uint64_t (*fake_clock)(void));
 void reactors_stop(void);

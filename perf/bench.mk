@@ -4,6 +4,7 @@ BENCH_ARGS ?=
 bench: ## Measure Ringway and its peers, and write a report in build/bench/
 	@scripts/install-packages build test bench
 	@$(MAKE) --no-print-directory -j$(JOBS) all $(VENV)/.ready
+	@$(MAKE) --no-print-directory fio-engine || echo "The case 'engines' will not run."
 	$(VENV)/bin/ringway bench --programs $(BUILD) --output build/bench/$$(date +%Y%m%d-%H%M%S) \
 		$(BENCH_ARGS)
 

@@ -9,6 +9,7 @@
 #include <time.h>
 
 #include "base/cpumask.h"
+#include "base/size.h"
 #include "perf/chain.h"
 
 #define ANY_COMMAND (COMMAND_VHOST | COMMAND_BDEV | COMMAND_NVME)
@@ -107,34 +108,6 @@ static const struct flag flags[] = {
     {"quiet", 0, ANY_COMMAND, VALUE_NONE, FIELD(quiet), 0, 0, "no progress on standard error"},
     {"help", 'h', ANY_COMMAND, VALUE_NONE, FIELD(help), 0, 0, "print this help"},
 };
-
-/* Unlike strtoull, refuses signs and spaces. Returns the rest of the text, or NULL. */
-static const char *parse_digits(const char *text, uint64_t *value)
-{
-    char *end;
-
-    if (!isdigit((unsigned char)*text))
-        return NULL;
-    errno = 0;
-    *value = strtoull(text, &end, 10);
-    return errno ? NULL : end;
-}
-
-int parse_size(const char *text, uint64_t *bytes)
-{
-    static const char units[] = "kmgt";
-    const char *rest = parse_digits(text, bytes);
-
-    if (!rest)
-        return -EINVAL;
-    if (!*rest)
-        return 0;
-    const char *unit = strchr(units, tolower((unsigned char)*rest));
-    if (!unit || (rest[1] && strcasecmp(rest + 1, "ib") != 0))
-        return -EINVAL;
-    uint64_t scale = 1ULL << (10 * (unit - units + 1));
-    return __builtin_mul_overflow(*bytes, scale, bytes) ? -EINVAL : 0;
-}
 
 static int parse_cpus(const char *text, cpu_set_t *cpus, struct error *error)
 {

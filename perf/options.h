@@ -74,9 +74,6 @@ int options_parse(struct options *options, enum command command, int argc, char 
 
 void options_print_help(enum command command);
 
-/* Parses a size such as 512, 4k or 1M. Returns -EINVAL for anything else. */
-int parse_size(const char *text, uint64_t *bytes);
-
 static inline bool options_write(const struct options *options)
 {
     return options->read_percent < 100;

@@ -14,6 +14,7 @@ struct config {
     char *text; /* kept, to find lines in */
     json_t *root;
     bool from_spdk;
+    const char *left_out; /* a prefix of methods, or NULL */
 };
 
 /* Where the nth member of the object or array at or after `text` starts. */
@@ -102,6 +103,8 @@ static int walk_calls(struct config *config, json_t *calls, bool apply, struct e
             objects_foresee(method, params);
             continue;
         }
+        if (config->left_out && strncmp(method, config->left_out, strlen(config->left_out)) == 0)
+            continue;
 
         json_t *result = call_for_config(method, params, error);
         if (!result) {
@@ -221,6 +224,11 @@ struct config *config_read(const char *path, struct error *error)
         return config;
     config_free(config);
     return NULL;
+}
+
+void config_leave_out(struct config *config, const char *prefix)
+{
+    config->left_out = prefix;
 }
 
 int config_apply(struct config *config, struct error *error)

@@ -7,6 +7,8 @@ struct config;
 
 /* Reads a file and checks its shape. Every error names the file and the line. */
 struct config *config_read(const char *path, struct error *error);
+/* The calls whose method starts with `prefix`, a literal, will not be made. */
+void config_leave_out(struct config *config, const char *prefix);
 /* In a task. Makes the calls in order, and stops at the first that fails, unless a flag
  * says to go on. */
 int config_apply(struct config *config, struct error *error);

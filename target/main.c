@@ -16,22 +16,18 @@
 #include "bdev/backends/nbd.h"
 #include "bdev/backends/rbd.h"
 #include "bdev/core/bdev.h"
-#include "bdev/jobs/job.h"
 #include "target/flags.h"
 #include "target/luks/errand.h"
-#include "target/methods/bdev_raid.h"
-#include "target/methods/kinds.h"
 #include "target/objects/restore.h"
 #include "target/objects/save.h"
 #include "target/rpc/call.h"
 #include "target/rpc/server.h"
-#include "target/rpc/task.h"
-#include "target/spdk/queue_depth.h"
 #include "target/startup.h"
 #include "target/state_dir.h"
 #include "target/stop.h"
 #include "target/supervisor.h"
 #include "target/sweeper.h"
+#include "target/take_down.h"
 #include "vhost/session/balancer.h"
 #include "vhost/transport/transport.h"
 
@@ -90,26 +86,6 @@ static int configure(const struct flags *flags, struct error *error)
     return flags->wait_for_rpc ? 0 : apply_config(error);
 }
 
-/* Once all other tasks have ended. What goes from here on keeps its record in the file. */
-static void take_down(bool has_vhost)
-{
-    struct control_task task;
-
-    control_lock();
-    jobs_stop();
-    tasks_await_all();
-    control_task_begin(&task, "the stop");
-    control_keep("daemon", "");
-    bdev_observer = (struct bdev_observer){0};
-    state_close();
-    drop_forgotten_openings();
-    if (has_vhost)
-        vhost_stop();
-    bdevs_stop();
-    control_task_end();
-    control_unlock();
-}
-
 static int serve(const struct flags *flags, struct error *error)
 {
     char cpus[CPUMASK_TEXT_BYTES];
@@ -151,10 +127,8 @@ static int run(const struct flags *flags, struct error *error)
         rc = serve(flags, error);
         stop_begin();
         rpc_server_stop_clients();
-        restore_stop();
-        raid_tender_stop();
+        stop_background_work();
         balancer_stop();
-        queue_depth_stop();
     }
     take_down(has_vhost);
     state_dir_close();

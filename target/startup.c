@@ -8,7 +8,7 @@
  * A dead daemon keeps its locks until its I/O has ended, and a failed call here ends the start.
  * This is as long as Linux gives a request to a drive.
  */
-#define LOCK_PATIENCE_NS (30 * NS_PER_S)
+uint64_t startup_lock_patience_ns = 30 * NS_PER_S;
 
 static struct config *pending;
 static bool finished, applying, failed;
@@ -31,7 +31,7 @@ int startup_finish(struct error *error)
         return 0;
 
     uint64_t patience_ns = backing_patience_ns;
-    backing_patience_ns = LOCK_PATIENCE_NS;
+    backing_patience_ns = startup_lock_patience_ns;
     applying = true;
     int rc = config_apply(config, error);
     applying = false;

@@ -21,14 +21,14 @@ struct lane {
     struct lane *next;
 } CACHE_ALIGNED;
 
-static __thread struct {
+static struct copier {
     struct poller poller; /* on the reactor only while copies wait */
     struct bdev_io_list waiting;
     unsigned count;         /* of `waiting` */
     struct lane *last_lane; /* of a ring of those that are not empty, which take turns */
     int64_t credit;         /* long copies get as many bytes as short ones have had */
     bool gave_way;
-} copier;
+} CACHE_ALIGNED copiers[REACTORS_MAX];
 
 struct malloc_bdev {
     struct bdev bdev;
@@ -104,42 +104,46 @@ static void copy_oldest(struct bdev_io_list *list)
 
 static void add_long_one(struct lane *lane, struct bdev_io *io)
 {
+    struct copier *copier = &copiers[reactor_self->index];
+
     if (!lane->long_ones.first) {
-        struct lane *last = copier.last_lane ?: lane;
+        struct lane *last = copier->last_lane ?: lane;
 
         lane->next = last->next;
-        copier.last_lane = last->next = lane;
+        copier->last_lane = last->next = lane;
     }
     bdev_io_list_push(&lane->long_ones, io);
 }
 
 static void copy_long_one(void)
 {
-    struct lane *lane = copier.last_lane->next;
+    struct copier *copier = &copiers[reactor_self->index];
+    struct lane *lane = copier->last_lane->next;
 
-    copier.credit -= lane->long_ones.first->length;
+    copier->credit -= lane->long_ones.first->length;
     copy_oldest(&lane->long_ones);
     if (lane->long_ones.first)
-        copier.last_lane = lane;
-    else if (lane == copier.last_lane)
-        copier.last_lane = NULL;
+        copier->last_lane = lane;
+    else if (lane == copier->last_lane)
+        copier->last_lane = NULL;
     else
-        copier.last_lane->next = lane->next;
+        copier->last_lane->next = lane->next;
 }
 
 static unsigned copy_rest(struct poller *poller)
 {
-    unsigned count = copier.count;
+    struct copier *copier = &copiers[reactor_self->index];
+    unsigned count = copier->count;
 
-    for (; copier.count; copier.count--)
-        copy_oldest(&copier.waiting);
-    copier.gave_way = count && copier.last_lane && !copier.gave_way;
-    if (copier.gave_way)
+    for (; copier->count; copier->count--)
+        copy_oldest(&copier->waiting);
+    copier->gave_way = count && copier->last_lane && !copier->gave_way;
+    if (copier->gave_way)
         return count;
-    for (copier.credit = MAX(copier.credit, 1); copier.last_lane && copier.credit > 0; count++)
+    for (copier->credit = MAX(copier->credit, 1); copier->last_lane && copier->credit > 0; count++)
         copy_long_one();
-    copier.credit = 0;
-    if (!copier.last_lane)
+    copier->credit = 0;
+    if (!copier->last_lane)
         reactor_remove_poller(reactor_self, poller);
     return count;
 }
@@ -151,13 +155,14 @@ static uint64_t forbid_sleep(struct poller *poller)
 
 static void malloc_submit(struct bdev *bdev, struct bdev_io *io)
 {
+    struct copier *copier = &copiers[reactor_self->index];
     struct malloc_bdev *disk = container_of(bdev, struct malloc_bdev, bdev);
     char *data = disk->data + io->offset;
 
     *bdev_io_scratch(io, char *) = data;
-    if (!copier.count && !copier.last_lane) {
-        copier.poller = (struct poller){.poll = copy_rest, .prepare_sleep = forbid_sleep};
-        reactor_add_poller(reactor_self, POLL_DEVICE, &copier.poller);
+    if (!copier->count && !copier->last_lane) {
+        copier->poller = (struct poller){.poll = copy_rest, .prepare_sleep = forbid_sleep};
+        reactor_add_poller(reactor_self, POLL_DEVICE, &copier->poller);
     }
     if (unlikely(io->length > SHORT_BYTES)) {
         add_long_one(&disk->lanes[reactor_self->index], io);
@@ -165,12 +170,12 @@ static void malloc_submit(struct bdev *bdev, struct bdev_io *io)
     }
     for (uint64_t at = 0; at < MIN(io->length, PREFETCH_BYTES); at += CACHE_LINE)
         __builtin_prefetch(data + at, 0, 2); /* not as far as the first level, which is small */
-    copier.credit += io->length;
-    bdev_io_list_push(&copier.waiting, io);
-    if (copier.count == COPIES_AHEAD)
-        copy_oldest(&copier.waiting);
+    copier->credit += io->length;
+    bdev_io_list_push(&copier->waiting, io);
+    if (copier->count == COPIES_AHEAD)
+        copy_oldest(&copier->waiting);
     else
-        copier.count++;
+        copier->count++;
 }
 
 static void malloc_destroy(struct bdev *bdev)

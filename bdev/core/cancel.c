@@ -4,11 +4,11 @@
 
 #define OVERDUE_NS NS_PER_S
 
-static __thread LIST_HEAD(, bdev_holder) holders;
+static LIST_HEAD(, bdev_holder) CACHE_ALIGNED holders[REACTORS_MAX];
 
 void bdev_holder_add(struct bdev_holder *holder)
 {
-    LIST_INSERT_HEAD(&holders, holder, link);
+    LIST_INSERT_HEAD(&holders[reactor_self->index], holder, link);
 }
 
 void bdev_holder_remove(struct bdev_holder *holder)
@@ -25,7 +25,7 @@ bool bdev_is_stuck(struct bdev_span requests)
 {
     struct bdev_holder *holder;
 
-    LIST_FOREACH (holder, &holders, link)
+    LIST_FOREACH (holder, &holders[reactor_self->index], link)
         if (holder->is_stuck(holder, requests))
             return true;
     return false;
@@ -33,7 +33,8 @@ bool bdev_is_stuck(struct bdev_span requests)
 
 void bdev_cut_off(struct bdev_span requests)
 {
-    for (struct bdev_holder *holder = LIST_FIRST(&holders), *next; holder; holder = next) {
+    for (struct bdev_holder *holder = LIST_FIRST(&holders[reactor_self->index]), *next; holder;
+         holder = next) {
         next = LIST_NEXT(holder, link);
         holder->cut_off(holder, requests);
     }

@@ -75,7 +75,7 @@ static void close_and_count(void *argument)
     struct order *order = argument;
 
     diversion_of(order->bdev)->drained = true;
-    for (struct bdev_link *link = bdev_flight.next; link != &bdev_flight; link = link->next) {
+    for (struct bdev_link *link = bdev_flight()->next; link != bdev_flight(); link = link->next) {
         const struct bdev_io *io = container_of(link, struct bdev_io, flight);
 
         for (unsigned i = 0; i < io->depth && !waits_at(io, order->bdev); i++)
@@ -245,7 +245,7 @@ static void hand_over_requests(void *argument)
 {
     const struct order *order = argument;
 
-    for (struct bdev_link *link = bdev_flight.next; link != &bdev_flight; link = link->next) {
+    for (struct bdev_link *link = bdev_flight()->next; link != bdev_flight(); link = link->next) {
         struct bdev_io *io = container_of(link, struct bdev_io, flight);
 
         if (waits_at(io, order->bdev)) {

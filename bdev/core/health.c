@@ -59,7 +59,7 @@ static void survey_requests(void *unused)
 {
     uint64_t now = reactor_update_now(reactor_self);
 
-    for (struct bdev_link *link = bdev_flight.next; link != &bdev_flight; link = link->next) {
+    for (struct bdev_link *link = bdev_flight()->next; link != bdev_flight(); link = link->next) {
         const struct bdev_io *io = container_of(link, struct bdev_io, flight);
 
         for (const struct bdev_frame *frame = io->frames; frame < io->frames + io->depth; frame++) {

@@ -22,21 +22,29 @@ struct relayed {
     struct bdev_pool *pool;
 };
 
-/*
- * Ended requests wait here for the completion phase. So a callback never runs inside a submit,
- * and one reading of the clock serves a batch.
- */
-static __thread struct {
+/* A reactor's `bdev_state`. */
+struct local {
+    struct bdev_link flight; /* first, for bdev_flight() */
+    /*
+     * Ended requests wait here for the completion phase. So a callback never runs inside a submit,
+     * and one reading of the clock serves a batch.
+     */
+    struct bdev_io *first_ended, **last_link;
     struct poller poller;
-    struct bdev_io *first, **end;
-} ended;
+};
 
-__thread struct bdev_link bdev_flight;
-static const struct bdev_link *flights[REACTORS_MAX];
+_Static_assert(sizeof(struct local) <= sizeof(reactor_self->bdev_state), "bdev_state is too small");
+
+static ALWAYS_INLINE struct local *local_of(struct reactor *reactor)
+{
+    return (struct local *)reactor->bdev_state;
+}
 
 bool bdev_io_any_in_flight(unsigned reactor_index)
 {
-    return load_relaxed(&flights[reactor_index]->next) != flights[reactor_index];
+    const struct bdev_link *head = &local_of(reactors[reactor_index])->flight;
+
+    return load_relaxed(&head->next) != head;
 }
 
 const char *bdev_op_name(enum bdev_op op)
@@ -49,10 +57,12 @@ const char *bdev_op_name(enum bdev_op op)
 
 void bdev_complete(struct bdev_io *io, int status)
 {
+    struct local *local = local_of(reactor_self);
+
     io->status = status;
     io->next = NULL;
-    *ended.end = io;
-    ended.end = &io->next;
+    *local->last_link = io;
+    local->last_link = &io->next;
 }
 
 void bdev_complete_cancelled(struct bdev_io *io)
@@ -228,14 +238,15 @@ static ALWAYS_INLINE void unwind(struct bdev_io *io, const struct bdev_latency *
 
 static unsigned run_completions(struct poller *poller)
 {
-    struct bdev_io *io = ended.first;
+    struct local *local = container_of(poller, struct local, poller);
+    struct bdev_io *io = local->first_ended;
     unsigned count = 0;
 
     if (!io)
         return 0;
     /* What ends during these callbacks waits for the next turn, which bounds this one. */
-    ended.first = NULL;
-    ended.end = &ended.first;
+    local->first_ended = NULL;
+    local->last_link = &local->first_ended;
 
     /* Requests that began in one turn share their start, and so the search for its bucket. */
     uint64_t now = reactor_update_now(reactor_self);
@@ -254,22 +265,25 @@ static unsigned run_completions(struct poller *poller)
 
 static uint64_t prepare_sleep(struct poller *poller)
 {
-    return ended.first ? 0 : SLEEP_FOREVER;
+    return local_of(reactor_self)->first_ended ? 0 : SLEEP_FOREVER;
 }
 
 static void start_here(void *unused)
 {
-    ended.poller = (struct poller){.poll = run_completions, .prepare_sleep = prepare_sleep};
-    ended.end = &ended.first;
-    bdev_flight = (struct bdev_link){&bdev_flight, &bdev_flight};
-    flights[reactor_self->index] = &bdev_flight;
-    reactor_add_poller(reactor_self, POLL_COMPLETE, &ended.poller);
+    struct local *local = local_of(reactor_self);
+
+    local->poller = (struct poller){.poll = run_completions, .prepare_sleep = prepare_sleep};
+    local->last_link = &local->first_ended;
+    local->flight = (struct bdev_link){&local->flight, &local->flight};
+    reactor_add_poller(reactor_self, POLL_COMPLETE, &local->poller);
 }
 
 static void stop_here(void *unused)
 {
-    ASSERT(!ended.first);
-    reactor_remove_poller(reactor_self, &ended.poller);
+    struct local *local = local_of(reactor_self);
+
+    ASSERT(!local->first_ended);
+    reactor_remove_poller(reactor_self, &local->poller);
 }
 
 void bdev_io_start(void)

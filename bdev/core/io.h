@@ -165,15 +165,18 @@ int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t of
                  uint64_t length, void *buffer);
 
 /* For bdev/. This reactor's requests and pieces, from their start until their `done`: a ring. */
-extern __thread struct bdev_link bdev_flight;
+static ALWAYS_INLINE struct bdev_link *bdev_flight(void)
+{
+    return (struct bdev_link *)reactor_self->bdev_state;
+}
 
 static ALWAYS_INLINE void bdev_io_take_off(struct bdev_io *io)
 {
-    struct bdev_link *newest = bdev_flight.next;
+    struct bdev_link *head = bdev_flight(), *newest = head->next;
 
-    io->flight = (struct bdev_link){newest, &bdev_flight};
+    io->flight = (struct bdev_link){newest, head};
     newest->previous = &io->flight;
-    store_relaxed(&bdev_flight.next, &io->flight);
+    store_relaxed(&head->next, &io->flight);
 }
 
 /* Any thread. It does not wake the reactor. */

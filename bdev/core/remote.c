@@ -33,9 +33,9 @@ struct progress {
     unsigned holds;  /* one for each slot, and one while it is waiting */
 };
 
-static __thread struct {
+static struct {
     uint64_t turn, gathered, scattered;
-} self;
+} CACHE_ALIGNED copied[REACTORS_MAX];
 
 static pthread_mutex_t remotes_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, remote) remotes;
@@ -76,16 +76,17 @@ static void fill(struct remote_slot *slot, struct bdev_io *io)
     slot->io.offset = offset;
     slot->io.length = length;
     if (io->op == BDEV_WRITE)
-        self.gathered += iov_gather(slot->io.buffer, io->iov, io->iov_count, slot->skip, length);
+        copied[reactor_self->index].gathered +=
+            iov_gather(slot->io.buffer, io->iov, io->iov_count, slot->skip, length);
     progress->issued += length;
     progress->holds++;
 }
 
 static void note_turn(void)
 {
-    if (self.turn != reactor_self->now) {
-        self.turn = reactor_self->now;
-        self.gathered = self.scattered = 0;
+    if (copied[reactor_self->index].turn != reactor_self->now) {
+        copied[reactor_self->index].turn = reactor_self->now;
+        copied[reactor_self->index].gathered = copied[reactor_self->index].scattered = 0;
     }
 }
 
@@ -96,7 +97,7 @@ static void issue_waiting(struct remote_channel *channel)
 
     note_turn();
     while ((io = channel->waiting.first) && channel->free_count) {
-        if (io->op == BDEV_WRITE && self.gathered >= TURN_COPY_BYTES) {
+        if (io->op == BDEV_WRITE && copied[reactor_self->index].gathered >= TURN_COPY_BYTES) {
             timer_set(&channel->timer, reactor_self->now + 1);
             return;
         }
@@ -138,11 +139,11 @@ static void take_back(struct message *message)
     if (io) {
         if (io->op == BDEV_READ && slot->status == 0) {
             note_turn();
-            if (self.scattered >= TURN_COPY_BYTES) {
+            if (copied[reactor_self->index].scattered >= TURN_COPY_BYTES) {
                 reactor_send(reactor_self, message); /* for the next turn */
                 return;
             }
-            self.scattered +=
+            copied[reactor_self->index].scattered +=
                 iov_scatter(io->iov, io->iov_count, slot->skip, slot->io.buffer, slot->io.length);
         }
         if (load_relaxed(&channel->remote->stalled))

@@ -42,7 +42,7 @@ struct engine {
 
 static void look_for_guests(void *found)
 {
-    for (struct bdev_link *link = bdev_flight.next; link != &bdev_flight; link = link->next)
+    for (struct bdev_link *link = bdev_flight()->next; link != bdev_flight(); link = link->next)
         if (!(container_of(link, struct bdev_io, flight)->flags & BDEV_INTERNAL)) {
             *(bool *)found = true;
             return;

@@ -76,6 +76,9 @@ void luks_serve_errand_if_asked(char **argv)
     _exit(EXIT_SUCCESS);
 }
 
+/* This path is the running program, even once an upgrade has replaced its file. */
+const char *luks_errand_program = "/proc/self/exe";
+
 static int spawn(int socket, int image, pid_t *pid)
 {
     posix_spawn_file_actions_t actions;
@@ -91,8 +94,7 @@ static int spawn(int socket, int image, pid_t *pid)
     posix_spawn_file_actions_adddup2(&actions, image, IMAGE_FD);
     posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
 
-    /* This path is the running program, even once an upgrade has replaced its file. */
-    int rc = -posix_spawn(pid, "/proc/self/exe", &actions, &attributes,
+    int rc = -posix_spawn(pid, luks_errand_program, &actions, &attributes,
                           (char *[]){PROGRAM_NAME, NULL}, environ);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
@@ -158,7 +160,8 @@ static int converse(const struct luks_errand *errand, int image, struct reply *r
     close_fd(&ends[1]);
     if (rc < 0) {
         close_fd(&ends[0]);
-        return fail(error, rc, "cannot start a process for the LUKS header of '%s'", errand->title);
+        return fail(error, rc, "cannot run %.200s for the LUKS header of '%s'", luks_errand_program,
+                    errand->title);
     }
     if ((rc = await_reply(ends[0], reply)) < 0)
         kill(pid, SIGKILL);

@@ -46,6 +46,9 @@ struct luks_outcome {
 int luks_run_errand(const struct luks_errand *errand, int image, struct luks_outcome *outcome,
                     struct error *error);
 
+/* What is started. A program whose main() does not serve errands must name a ringwayd here. */
+extern const char *luks_errand_program;
+
 /* For main(): if this is such a process, it does its errand and exits. */
 void luks_serve_errand_if_asked(char **argv);
 

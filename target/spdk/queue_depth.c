@@ -47,7 +47,7 @@ static uint64_t due_ns(const struct sampler *sampler)
 /* A frame with no function names this reactor's statistics of a bdev that the request is in. */
 static void count_on_reactor(void *unused)
 {
-    for (struct bdev_link *link = bdev_flight.next; link != &bdev_flight; link = link->next) {
+    for (struct bdev_link *link = bdev_flight()->next; link != bdev_flight(); link = link->next) {
         const struct bdev_io *io = container_of(link, struct bdev_io, flight);
 
         for (const struct bdev_frame *frame = io->frames; frame < io->frames + io->depth; frame++) {

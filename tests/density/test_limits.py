@@ -248,7 +248,7 @@ def test_weights_are_a_bdev_s_own(rig):
     with refused(INVALID_PARAMS, "from 1 to 10000, or 0 for the default"):
         client.bdev_set_qos_limit(first, weight=10_001)
     with refused(INVALID_PARAMS, "weight"):
-        client.bdev_set_qos_group("group", weight=1)
+        rig.rpc("bdev_set_qos_group", name="group", weight=1)
 
     for part in (first, second):
         rig.export(part, part)

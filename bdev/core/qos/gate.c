@@ -25,7 +25,7 @@ struct wait {
     struct bdev *target;
 };
 
-static __thread LIST_HEAD(, gate) gates_with_waiting;
+static LIST_HEAD(, gate) CACHE_ALIGNED gates_with_waiting[REACTORS_MAX];
 
 static unsigned direction_of(const struct bdev_io *io)
 {
@@ -137,7 +137,7 @@ static void advance(struct gate *gate)
 
     bool has_waiting = waiting_directions(gate);
     if (has_waiting && !gate->listed)
-        LIST_INSERT_HEAD(&gates_with_waiting, gate, link);
+        LIST_INSERT_HEAD(&gates_with_waiting[reactor_self->index], gate, link);
     else if (!has_waiting && gate->listed)
         LIST_REMOVE(gate, link);
     gate->listed = has_waiting;
@@ -222,7 +222,7 @@ uint64_t bdev_qos_hurry(void)
     struct gate *gate;
 
     /* Releasing can list and unlist the gates of lower bdevs, so work from a list of our own. */
-    while ((gate = LIST_FIRST(&gates_with_waiting))) {
+    while ((gate = LIST_FIRST(&gates_with_waiting[reactor_self->index]))) {
         LIST_REMOVE(gate, link);
         LIST_INSERT_HEAD(&pending, gate, link);
     }

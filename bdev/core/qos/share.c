@@ -41,7 +41,7 @@ struct share_flow {
     LIST_ENTRY(share_flow) link; /* while any wait */
 } CACHE_ALIGNED;
 
-static __thread LIST_HEAD(, share_flow) flows_with_waiting;
+static LIST_HEAD(, share_flow) CACHE_ALIGNED flows_with_waiting[REACTORS_MAX];
 
 static uint64_t cost_of(const struct bdev_io *io)
 {
@@ -191,7 +191,7 @@ static void check_stall(struct timer *timer)
 static __attribute__((noinline)) void hold(struct share_flow *flow, struct bdev_io *io)
 {
     if (!flow->waiting.first) {
-        LIST_INSERT_HEAD(&flows_with_waiting, flow, link);
+        LIST_INSERT_HEAD(&flows_with_waiting[reactor_self->index], flow, link);
         flow->last_end = reactor_self->now;
         check_stall(&flow->stall);
     }
@@ -218,7 +218,8 @@ bool share_admit(struct bdev *bdev, struct bdev_io *io)
 
 void share_hurry(void)
 {
-    for (struct share_flow *flow = LIST_FIRST(&flows_with_waiting), *next; flow; flow = next) {
+    for (struct share_flow *flow = LIST_FIRST(&flows_with_waiting[reactor_self->index]), *next;
+         flow; flow = next) {
         struct bdev_io_list all = flow->waiting;
 
         next = LIST_NEXT(flow, link);

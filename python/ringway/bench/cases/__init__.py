@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ringway.bench.cases import bdev, density, scaling, simple, targets, thin
+from ringway.bench.cases import bdev, density, engines, scaling, simple, targets, thin
 from ringway.bench.session import Session
 
 CASES: dict[str, Callable[[Session], None]] = {
@@ -13,6 +13,7 @@ CASES: dict[str, Callable[[Session], None]] = {
     "drive": simple.drive,
     "load": simple.load,
     "bdev": bdev.bdev,
+    "engines": engines.engines,
     "sequential": simple.sequential,
     "placement": simple.placement,
     "custom": simple.custom,

@@ -6,12 +6,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from ringway.bench import fio, host
+from ringway.bench.cases.engines import FIO_ENGINES, on_file
 from ringway.bench.cases.scaling import core_counts
 from ringway.bench.contenders import timing_flags
 from ringway.bench.errors import CannotRunError
 from ringway.bench.perf import sample_of, workload_flags
-from ringway.bench.processes import DEADLINE_SECONDS, output
 from ringway.bench.results import Point
 from ringway.bench.session import Session
 from ringway.bench.stats import Sample
@@ -20,7 +19,6 @@ from ringway.bench.work import Storage, Workload, mixes
 
 DEPTH = 128
 RAM_DISK_MIB = 64
-FIO_ENGINES = {"uring": "io_uring", "aio": "libaio"}
 LATENCIES = ("mean_us", "p90_us", "p99_us", "p99.99_us")
 
 
@@ -86,24 +84,7 @@ def _baseline(session: Session, back_end: BackEnd, cpus: Sequence[int]) -> Conte
         return bare.contender(session, cpus)
     if not (engine := FIO_ENGINES.get(back_end.name)):
         return None
-    settings, storage = session.settings, back_end.storage[0]
-
-    def run(workload: Workload) -> Sample:
-        # In a file name, fio takes a colon for a separator.
-        options = ["name=bare", "filename=" + storage.name.replace(":", "\\:")]
-        options += [f"cpus_allowed={cpus[0]}"]
-        options += fio.job_options(workload, engine, settings.seconds, settings.warmup)
-        command = [
-            str(host.need("fio")),
-            *fio.OUTPUT_FLAGS,
-            *["--readonly"] * (not workload.writes),
-        ]
-        command += [f"--{option}" for option in options]
-        (sample,) = fio.samples(output(command, 2 * (settings.seconds + DEADLINE_SECONDS)), 1)
-        del sample.figures["least_vm_iops"]
-        return sample
-
-    return Contender(f"fio {engine}", lambda: nullcontext(run), (storage,))
+    return on_file(session, engine, back_end.storage[0], cpus[0])
 
 
 def _one_core(session: Session, back_ends: Sequence[BackEnd], cpus: Sequence[int]) -> None:
