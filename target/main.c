@@ -16,6 +16,7 @@
 #include "bdev/backends/nbd.h"
 #include "bdev/backends/rbd.h"
 #include "bdev/core/bdev.h"
+#include "bdev/lvol/memory_log.h"
 #include "target/flags.h"
 #include "target/luks/errand.h"
 #include "target/objects/restore.h"
@@ -123,6 +124,7 @@ static int run(const struct flags *flags, struct error *error)
 
     bool has_vhost = rc == 0;
     if (has_vhost) {
+        lvol_memory_logs_start(flags->socket_dir);
         balancer_start();
         rc = serve(flags, error);
         stop_begin();

@@ -60,8 +60,9 @@ def start_rig(start_daemon, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def shared_daemon():
-    with closing(Daemon(*ONE_CORE)) as daemon:
+def shared_daemon(request):
+    """A file's DAEMON_OPTIONS, if it has any, are those of Daemon."""
+    with closing(Daemon(*ONE_CORE, **getattr(request.module, "DAEMON_OPTIONS", {}))) as daemon:
         yield daemon
 
 

@@ -26,8 +26,7 @@ static enum lvol_verdict await_checkpoint(struct lvol_writer *writer, struct lvo
 {
     if (load_relaxed(&writer->store->failed))
         return refuse(step, -EIO);
-    writer->needs_checkpoint = true;
-    lvol_want(writer->store, LVOL_WANT_CHECKPOINT);
+    lvol_writer_await_checkpoint(writer);
     return LVOL_BLOCKED;
 }
 
@@ -85,7 +84,7 @@ static enum lvol_verdict admit_cluster(struct lvol_writer *writer, struct lvol_s
 
 static bool has_overlay_left(const struct lvol_writer *writer)
 {
-    return writer->first_free_overlay || writer->touched_overlays < LVOL_INTENTS_MAX;
+    return writer->first_free_overlay || writer->touched_overlays < lvol_bounds.notes;
 }
 
 /* Whether the step covers only some of the part at `at`, and the rest is yet to be fetched. */
@@ -125,6 +124,7 @@ enum lvol_verdict lvol_admit(struct lvol_writer *writer, struct lvol_step *step)
     unsigned end = howmany(step->to, BIT(store->part_shift));
     struct lvol_parts wanted = lvol_parts_range(first, end);
 
+    step->again = (struct lvol_parts){0};
     step->fresh = entry & LVOL_IN_PLACE ? (struct lvol_parts){0} : wanted;
     if (entry & LVOL_IN_PLACE && entry & LVOL_PARTIAL) {
         struct lvol_slot *slot = lvol_slot_of(store, entry);
@@ -132,7 +132,10 @@ enum lvol_verdict lvol_admit(struct lvol_writer *writer, struct lvol_step *step)
 
         step->fresh = lvol_parts_without(wanted, overlay ? &overlay->readable : &slot->bits);
         wanted = lvol_parts_without(wanted, &step->fresh);
-        if (overlay && !lvol_parts_is_empty(lvol_parts_without(wanted, &overlay->writable)))
+        if (overlay)
+            step->again = lvol_parts_without(wanted, &overlay->writable);
+        if (!lvol_parts_is_empty(step->again) &&
+            !lvol_log_allows_rewrite(&writer->log, overlay, step))
             return keeps_appending(step, slot, &overlay->readable, end)
                        ? send_to(step, LVOL_NEXT_FILL)
                        : await_checkpoint(writer, step);
@@ -147,7 +150,7 @@ enum lvol_verdict lvol_admit(struct lvol_writer *writer, struct lvol_step *step)
         return LVOL_GO;
     if (load_relaxed(&store->failed))
         return refuse(step, -EIO);
-    if (!lvol_log_has_room(&writer->log) || !has_overlay_left(writer))
+    if (!lvol_log_admits(&writer->log, step) || !has_overlay_left(writer))
         return await_checkpoint(writer, step);
     return entry & LVOL_IN_PLACE ? LVOL_GO : admit_cluster(writer, step);
 }
@@ -177,7 +180,7 @@ static uint32_t give_cluster(struct lvol_writer *writer, const struct lvol_step 
 static void attach_overlay(struct lvol_writer *writer, struct lvol_slot *slot)
 {
     uint32_t number = writer->first_free_overlay ?: ++writer->touched_overlays;
-    struct lvol_overlay *overlay = &writer->overlays[number];
+    struct lvol_overlay *overlay = &writer->store->overlays[number];
 
     writer->first_free_overlay = overlay->next_free;
     *overlay = (struct lvol_overlay){slot->bits, slot->bits};
@@ -192,6 +195,8 @@ void lvol_bind(struct lvol_writer *writer, struct lvol_step *step)
     if (!(entry & LVOL_IN_PLACE))
         entry = give_cluster(writer, step, entry);
     step->cluster = lvol_cluster_of(store, entry);
+    if (!lvol_parts_is_empty(step->again))
+        lvol_log_note_rewrite(&writer->log, overlay_of(store, lvol_slot_of(store, entry)), step);
     if (lvol_parts_is_empty(step->fresh))
         return;
 

@@ -58,7 +58,7 @@ static void settle_some(void *argument)
 
     for (unsigned i = 0; i < ENTRIES_AT_ONCE && checkpoint->next < checkpoint->end; i++)
         settle_entry(checkpoint, lvol_log_entry(&writer->log, checkpoint->next++));
-    writer->log.settled = checkpoint->next;
+    store_relaxed(&writer->log.settled, checkpoint->next);
     store_relaxed(&checkpoint->store->has_intents, writer->log.settled < writer->log.appended);
 }
 
@@ -69,8 +69,8 @@ static void recycle(void *argument)
     struct lvol_writer *writer = store->writer;
 
     for (uint32_t number; (number = checkpoint->overlays);) {
-        checkpoint->overlays = writer->overlays[number].next_free;
-        writer->overlays[number].next_free = writer->first_free_overlay;
+        checkpoint->overlays = store->overlays[number].next_free;
+        store->overlays[number].next_free = writer->first_free_overlay;
         writer->first_free_overlay = number;
     }
     for (uint32_t number; (number = checkpoint->slots) != LVOL_NO_SLOT;) {
@@ -151,10 +151,8 @@ static void stop_writer(void *argument)
 
     ASSERT(!pause->writer->paused);
     pause->writer->paused = true;
-    if (LIST_EMPTY(&pause->writer->writing))
-        event_signal(&pause->drained);
-    else
-        pause->writer->drained = &pause->drained;
+    pause->writer->drained = &pause->drained;
+    lvol_writer_check_drained(pause->writer);
 }
 
 int lvol_pause(struct lvol_store *store)
@@ -165,32 +163,42 @@ int lvol_pause(struct lvol_store *store)
 
     reactor_call(store->writer->reactor, stop_writer, &pause);
     reactor_await(&pause.drained);
-    if ((rc = lvol_checkpoint(store)) < 0)
+    if ((rc = lvol_checkpoint(store)) < 0 || (rc = lvol_erase_log(store, 0, log->used_sectors)) < 0)
         return rc;
-
-    uint32_t sectors = howmany(MIN(log->appended, log->capacity), LVOL_SECTOR_INTENTS);
-    return lvol_erase_log(store, 0, align_up(sectors, store->super.block_size / LVOL_SECTOR));
+    log->used_sectors = 0;
+    if (log->memory)
+        log->memory->is_needed = false;
+    return 0;
 }
 
 static void start_writer(void *argument)
 {
     struct lvol_store *store = argument;
     struct lvol_writer *writer = store->writer;
-    struct lvol_log *log = &writer->log;
+    uint32_t capacity = lvol_area_sectors(store, LVOL_LOG) * LVOL_SECTOR_INTENTS;
 
-    if (!load_relaxed(&store->failed)) {
-        log->settled = log->confirmed = log->sent = log->hashed = log->appended = 0;
-        log->capacity =
-            MIN(lvol_area_sectors(store, LVOL_LOG) * LVOL_SECTOR_INTENTS, lvol_bounds.intents);
-    }
+    if (!load_relaxed(&store->failed))
+        lvol_log_restart(&writer->log, MIN(capacity, lvol_bounds.intents));
     store->has_held_writes_up |= writer->blocked.first != NULL;
     writer->is_ready = true;
     writer->paused = false;
     lvol_writer_retry(writer);
 }
 
+/* Without one, the log takes no more memory than the drive's needs. */
+static void get_memory_log(struct lvol_store *store)
+{
+    struct lvol_log *log = &store->writer->log;
+
+    store->has_asked_for_notes = true;
+    store_release(&log->memory, lvol_memory_log_create(store->super.uuid, lvol_bounds.notes));
+    log->room = log->memory ? lvol_bounds.notes : lvol_bounds.intents;
+}
+
 void lvol_resume(struct lvol_store *store)
 {
+    if (!store->has_asked_for_notes)
+        get_memory_log(store);
     lvol_publish_layers(store);
     lvol_count_reserved(store);
     reactor_call(store->writer->reactor, start_writer, store);

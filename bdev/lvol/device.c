@@ -4,7 +4,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "bdev/core/cancel.h"
-#include "bdev/lvol/internal.h"
+#include "bdev/lvol/writer.h"
 
 static void transfer_done(struct bdev_io *io)
 {
@@ -92,13 +92,21 @@ int lvol_fail_store(struct lvol_store *store, int rc, const char *what)
     return -EIO;
 }
 
+int lvol_fail_flush(struct lvol_store *store, int rc)
+{
+    struct lvol_memory_log *notes = load_acquire(&store->writer->log.memory);
+
+    if (notes)
+        store_relaxed(&notes->is_in_doubt, true);
+    store_relaxed(&store->flush_failed, true);
+    return lvol_fail_store(store, rc, "a flush");
+}
+
 int lvol_flush(struct lvol_store *store, enum lvol_flush purpose)
 {
     int rc = lvol_flush_base(store->base, purpose);
 
-    if (rc < 0)
-        store_relaxed(&store->flush_failed, true);
-    return lvol_fail_store(store, rc, "a flush");
+    return rc < 0 ? lvol_fail_flush(store, rc) : 0;
 }
 
 int lvol_write_metadata(struct lvol_store *store, uint64_t offset, uint64_t length, void *data)

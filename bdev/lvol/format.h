@@ -197,11 +197,20 @@ struct lvol_intent {
     struct lvol_parts parts;
 };
 
+/* In each sector of the log, if further intents may be in a memory log (memory_log.h). */
+struct lvol_log_pointer {
+    uuid_t boot, id;
+    uint64_t origin; /* the lowest position that counts there; 0 if there is no pointer */
+};
+
 struct lvol_sector {
     union {
         struct lvol_owner owners[LVOL_SECTOR_OWNERS];
         struct lvol_stored_slot slots[LVOL_SECTOR_SLOTS];
-        struct lvol_intent intents[LVOL_SECTOR_INTENTS];
+        struct {
+            struct lvol_intent intents[LVOL_SECTOR_INTENTS];
+            struct lvol_log_pointer pointer;
+        };
     };
     uint8_t store[8]; /* the start of its UUID */
     uint32_t number;

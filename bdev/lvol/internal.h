@@ -6,8 +6,10 @@
  * holds the store's lock owns the tables, and pauses the writer to take over its share as well.
  *
  * What keeps a store whole through any crash:
- * - A part is valid only if the tables say so, or an intent in the log does whose hash it has.
- * - The tables say so only once its contents are durable, and it is not overwritten until they do.
+ * - A part is valid only if the tables say so, or an intent in the log does whose hash it has, or
+ *   the memory log does while the drive has kept all that it was given.
+ * - The tables say so only once its contents are durable. If its guest has been promised that it is
+ *   durable, it is not overwritten until they do.
  * - The log is durably empty before anything changes that is not a first write.
  * - An entry's removal is durable, and requests that saw it have ended, before the cluster is free.
  * - A change of the catalog is in both copies before anything depends on it.
@@ -24,7 +26,7 @@
 
 /* Bounds that the simulator lowers, to meet them often. */
 extern struct lvol_bounds {
-    uint32_t intents, slots;
+    uint32_t intents, slots, notes; /* no fewer notes than intents */
 } lvol_bounds;
 
 /* flush.c. Every flush of the store's own, by what it makes durable. */
@@ -78,6 +80,8 @@ int lvol_flush(struct lvol_store *store, enum lvol_flush purpose);
 int lvol_write_metadata(struct lvol_store *store, uint64_t offset, uint64_t length, void *data);
 /* Any thread. */
 int lvol_fail_store(struct lvol_store *store, int rc, const char *what);
+/* Any thread. Fails the store after a failed flush, by which the base may have dropped writes. */
+int lvol_fail_flush(struct lvol_store *store, int rc);
 
 /* copier.c. Copies between clusters, through the store's buffer. Starts as zeros, but for `store`.
  */
@@ -289,6 +293,7 @@ enum lvol_want {
     LVOL_WANT_CHECKPOINT = 2,
     LVOL_WANT_CHECKPOINT_SOON = 4,
     LVOL_WANT_SUPPLIES = 8,
+    LVOL_WANT_EMPTY_LOG = 16,
 };
 
 /* Any thread. Wakes the worker. */
@@ -408,16 +413,18 @@ void lvol_note_damage(struct lvol_findings *findings, const char *format, ...) P
 /* load_tables.c. Fills the maps from the tables and the log. Returns 0 or -ENOMEM. */
 int lvol_load_tables(struct lvol_store *store, struct lvol_findings *findings, uint64_t memory);
 
-/* replay.c. Calls `apply` for each intent that the tables lack and whose parts have its hash. */
+/* replay.c. Calls `apply` for each intent, of either log, that the tables lack and that holds. */
 int lvol_replay(struct lvol_store *store, struct lvol_findings *findings,
                 int (*apply)(void *context, struct lvol *lvol, const struct lvol_intent *intent),
                 void *context);
 /*
- * Writes those parts again, before the tables get them. That a read has found them does not show
- * that they are on the drive: a cache may have kept what it failed to write, or only one leg of a
- * mirror may have them.
+ * Writes the parts that only their hash vouches for again, before the tables get them. That a read
+ * has found them does not show that they are on the drive: a cache may have kept what it failed to
+ * write, or only one leg of a mirror may have them.
  */
 int lvol_rewrite_replayed(struct lvol_store *store);
+/* Frees what is kept of both logs. Once the drive's `is_erased`, the old memory log goes too. */
+void lvol_forget_replayed(struct lvol_store *store, bool is_erased);
 
 /* seal.c */
 void lvol_seal(const struct lvol_store *store, uuid_t seal);

@@ -8,6 +8,7 @@
 #include "base/control.h"
 #include "base/log.h"
 #include "bdev/lvol/internal.h"
+#include "bdev/lvol/memory_log.h"
 
 void lvol_note_damage(struct lvol_findings *findings, const char *format, ...)
 {
@@ -40,7 +41,9 @@ static int load_header(struct lvol_store *store, const struct lvol_catalog **sto
     if ((rc = lvol_read_super(store, error)) < 0 || (rc = refuse_overwritten(store, error)) < 0)
         return rc;
     /* A killed process may have left its last writes in the drive's cache. */
-    if ((rc = lvol_flush_base(store->base, LVOL_FLUSH_OPEN)) < 0 && !store->read_only)
+    if ((rc = lvol_flush_base(store->base, LVOL_FLUSH_OPEN)) < 0 && !store->base->read_only)
+        lvol_memory_logs_doubt(store->super.uuid);
+    if (rc < 0 && !store->read_only)
         return fail(error, rc, "cannot flush bdev '%s'", store->base->name);
     return lvol_read_catalog(store, stored, error);
 }
@@ -207,6 +210,7 @@ static int open_as(struct bdev *base, enum lvol_open_mode mode, const char *copy
     if (rc < 0)
         return rc;
     store->probed = mode == LVOL_OPEN_PROBE;
+    store->is_copy = copy_name;
     store->salvaged = mode >= LVOL_OPEN_SALVAGE;
     store->guessing = mode == LVOL_OPEN_GUESS;
     store->read_only |= store->salvaged;
@@ -216,11 +220,14 @@ static int open_as(struct bdev *base, enum lvol_open_mode mode, const char *copy
         (rc = load_rest(store, stored, &findings, error)) < 0 ||
         (rc = judge(store, &findings, error)) < 0 ||
         (copy_name && (rc = change_identity(store, copy_name, error)) < 0) ||
-        (rc = lvol_store_publish(store, error)) < 0 || (rc = adopt(store, error)) < 0)
+        (rc = lvol_store_publish(store, error)) < 0 || (rc = adopt(store, error)) < 0) {
         lvol_store_close(store);
-    else
-        *opened = store;
-    return rc;
+        return rc;
+    }
+    if (findings.has_notes)
+        lvol_want(store, LVOL_WANT_MEND);
+    *opened = store;
+    return 0;
 }
 
 int lvol_store_open(struct bdev *base, enum lvol_open_mode mode, struct lvol_store **opened,

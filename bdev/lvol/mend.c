@@ -77,6 +77,7 @@ static int mend(struct lvol_store *store)
         (rc = lvol_table_commit(store, LVOL_FLUSH_CHECKPOINT)) < 0 ||
         (rc = lvol_erase_log(store, 0, log)) < 0 || (rc = lvol_areas_provide(store, false)) < 0)
         return rc;
+    lvol_forget_replayed(store, true);
     if (is_upgrade)
         log_info("store '%s' now has format 2, which Ringway 0.1.0 does not open",
                  store->catalog.name);

@@ -74,6 +74,15 @@ static inline struct lvol_parts lvol_parts_without(struct lvol_parts set,
     return set;
 }
 
+static inline bool lvol_parts_meet(const struct lvol_parts *one, const struct lvol_parts *other)
+{
+    uint64_t common = 0;
+
+    for (unsigned i = 0; i < ARRAY_SIZE(one->words); i++)
+        common |= one->words[i] & other->words[i];
+    return common;
+}
+
 static inline bool lvol_parts_is_empty(struct lvol_parts set)
 {
     return !(set.words[0] | set.words[1] | set.words[2] | set.words[3]);

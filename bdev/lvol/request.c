@@ -58,30 +58,12 @@ void lvol_hand_over(struct bdev_io *io)
     }
 }
 
-/* The drive may have dropped first writes, which the next checkpoint would enter as valid. */
-static bool flush_came_back(struct bdev_io *io, void *context)
-{
-    struct lvol_store *store = context;
-
-    if (unlikely(io->status) && io->status != -ECANCELED && load_relaxed(&store->has_intents)) {
-        store_relaxed(&store->flush_failed, true);
-        lvol_fail_store(store, io->status, "a flush");
-    }
-    return true;
-}
-
 static __attribute__((noinline)) void route(struct lvol *lvol, struct bdev_io *io)
 {
     struct lvol_store *store = lvol->store;
 
-    /* The log is on the base too, so this makes first writes durable as well. */
     if (io->op == BDEV_FLUSH) {
-        if (load_relaxed(&store->flush_failed)) {
-            bdev_complete(io, -EIO);
-            return;
-        }
-        bdev_on_return(io, flush_came_back, store);
-        bdev_forward(store->base, io);
+        lvol_sync(lvol, io);
         return;
     }
 

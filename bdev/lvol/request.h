@@ -28,7 +28,7 @@ struct lvol_request {
     struct lvol *lvol;
     struct reactor *origin;
     uint64_t issued;            /* bytes */
-    uint64_t stop;              /* how far the writer is to take it */
+    uint64_t stop;              /* how far the writer is to take it; for a flush, in the log */
     struct lvol_fetch *fetched; /* the source's part in which the write goes on, or NULL */
     uint32_t hurried_ms;        /* when its submitter was first seen to be stopping, or 0 */
     uint16_t holds;         /* one for each fragment or step, and one while more may be issued */
@@ -85,6 +85,9 @@ void lvol_lanes_stop(struct lvol_store *store);
 
 /* request.c. Any thread that has the request, with nothing of it under way. Passes it to `next`. */
 void lvol_hand_over(struct bdev_io *io);
+
+/* sync.c. On the request's own reactor. Serves a flush. */
+void lvol_sync(struct lvol *lvol, struct bdev_io *io);
 
 /* hold.c. On the request's own reactor. Holds a write that has found no room, or fails it. */
 void lvol_hold_or_fail(struct bdev_io *io);

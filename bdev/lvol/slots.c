@@ -10,7 +10,7 @@
 #define ROOM_MIN (2 * LVOL_INTENTS_MAX)
 #define HUGE_SLOTS 0x40000
 
-struct lvol_bounds lvol_bounds = {LVOL_INTENTS_MAX, LVOL_SLOTS_MAX};
+struct lvol_bounds lvol_bounds = {LVOL_INTENTS_MAX, LVOL_SLOTS_MAX, LVOL_NOTES_MAX};
 
 static uint32_t sectors_max(const struct lvol_store *store)
 {

@@ -106,9 +106,7 @@ static void write_buffer(struct lvol_step *step, int status)
     }
     step->holds = 1;
     prepare(step, BDEV_WRITE, step->start, step->end, write_done);
-    /* A fabric's target can lose its cache in an outage, and fail no flush afterwards. */
-    if ((store->base->on_fabric || load_relaxed(&store->base->over_fabric)) &&
-        step->slot != LVOL_NO_SLOT)
+    if (step->is_urgent && step->slot != LVOL_NO_SLOT)
         step->io.flags |= BDEV_FUA;
     if (status)
         bdev_complete(&step->io, status);
@@ -116,7 +114,6 @@ static void write_buffer(struct lvol_step *step, int status)
         lvol_forward(store, &step->io, lvol_offset_of(store, step->cluster) + step->start);
     if (step->slot == LVOL_NO_SLOT)
         return;
-    step->holds++;
     lvol_log_append(store->writer, step, status != 0);
     if (bytes <= HASH_FIRST_BYTES)
         lvol_log_send(store->writer);

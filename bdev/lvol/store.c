@@ -137,6 +137,8 @@ static void stop_serving(struct lvol_store *store)
             if (lvol->registered)
                 bdev_remove(&lvol->bdev);
     lvol_worker_stop(store);
+    if (store->found_notes && store->link.tqe_prev)
+        lvol_prepare_change(store);
     /* Nothing depends on this. The tables have copies and the log has none, so it is left empty. */
     if (store->mended)
         lvol_pause(store);
@@ -158,7 +160,7 @@ void lvol_store_close(struct lvol_store *store)
         dma_free(store->buffer, LVOL_BUFFER_BYTES + LVOL_PAGE);
     pthread_cond_destroy(&store->turn_changed);
     pthread_mutex_destroy(&store->mutex);
-    free(store->replayed);
+    lvol_forget_replayed(store, false);
     free(store->layers);
     free(store->quotas);
     free(store);

@@ -50,6 +50,10 @@ struct lvol {
     uint32_t last_index;      /* of the cluster that it got last */
     struct lvol_quota *quota; /* that it is charged to, or NULL: bdev/lvol/quota.h */
     bool is_at_quota; /* atomic: that had no cluster for it, when it was last counted or asked */
+    /* Positions in the log, just past its last intent of each kind. */
+    uint64_t noted_until;     /* atomic: one that may be only in the memory log */
+    uint64_t relied_until;    /* one that its guest has been promised, or soon will be */
+    uint64_t rewritten_until; /* one whose hash a second write has spoilt */
 
     /* With the store's lock. */
     uint32_t *mark_slots; /* for each LVOL_PARTS indexes: the slot of their zero marks, plus 1 */
@@ -83,6 +87,7 @@ struct lvol_slot {
 struct lvol_overlay {
     struct lvol_parts readable;
     struct lvol_parts writable; /* those that no longer depend on their hash */
+    uint64_t last_position;     /* of its newest intent, or 0 */
     uint32_t intents;
     uint32_t next_free;
 };
@@ -106,10 +111,11 @@ struct lvol_findings {
     char damaged_volumes[LVOL_FINDINGS_KEPT][LVOL_NAME_BYTES];
     uint32_t leaked_clusters;
     bool needs_salvage; /* the damage is of a kind that only a read-only store can bear */
-    bool unreadable;    /* something is lost only if the drive goes on failing to read it */
+    bool unreadable;    /* something is lost only if it cannot be read later or elsewhere */
     /* A power cut can leave these too. The first change to the store mends them. */
     bool spare_super, spare_catalog;
     bool log_damaged;
+    bool has_notes;    /* it depends on a memory log, until its first change */
     bool newer_format; /* it can be read, but not written */
 };
 
@@ -144,7 +150,8 @@ struct lvol_store {
     struct bdev_user user CACHE_ALIGNED;
     char user_name[LVOL_NAME_BYTES + 16];
     bool read_only, salvaged, guessing;
-    bool probed; /* nobody has asked for it on this bdev, or recorded it there */
+    bool is_copy; /* it is being opened as one, so a memory log is its original's */
+    bool probed;  /* nobody has asked for it on this bdev, or recorded it there */
     bool has_worker, stopping, is_closing;
     bool has_had_sources, has_refused_source;
     struct lvol_external *retired; /* their layers have gone */
@@ -176,11 +183,13 @@ struct lvol_store {
     struct lvol_bits dirty[2]; /* the blocks of the owner table and of the slots to be written */
     uint32_t owner_room, slot_room; /* the sizes of `owners` and `slots` */
     uint32_t total_clusters, leaked_clusters, mark_slot_count;
-    uint32_t new_parents;         /* counts the changes that can uncover a source again */
-    struct lvol_replay *replayed; /* the intents that counted when it was opened */
-    uint32_t log_sectors_used;    /* when it was opened */
-    uint32_t next_victim;         /* the slot to free next, when there is no other */
-    char *buffer;                 /* LVOL_BUFFER_BYTES, and a page */
+    uint32_t new_parents;                /* counts the changes that can uncover a source again */
+    struct lvol_replay *replayed;        /* the intents that counted when it was opened */
+    struct lvol_memory_log *found_notes; /* likewise, until the tables have them */
+    bool has_asked_for_notes;            /* for a memory log of its own */
+    uint32_t log_sectors_used;           /* when it was opened */
+    uint32_t next_victim;                /* the slot to free next, when there is no other */
+    char *buffer;                        /* LVOL_BUFFER_BYTES, and a page */
 
     /* The writer's. */
     struct lvol_bits free, to_clear[2]; /* the latter: to be discarded, and to be zeroed */

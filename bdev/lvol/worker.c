@@ -10,8 +10,9 @@
 #include "bdev/lvol/external.h"
 #include "bdev/lvol/writer.h"
 
-/* How long an intent may stay in the log when nothing asks for a checkpoint. */
+/* When nothing asks for a checkpoint. With a memory log, it is put off while first writes go on. */
 #define CHECKPOINT_DELAY_MS 1000
+#define CHECKPOINT_DELAYS_MAX 5
 #define REST_MS_MAX 100
 /* Freed clusters are cleared in steps, whose size is fitted to this time. */
 #define CLEAR_STEP_NS (5 * NS_PER_MS)
@@ -179,6 +180,12 @@ static bool step(struct lvol_store *store, bool may_pause, uint64_t *paused_ns)
         lvol_checkpoint(store);
         served = true;
     }
+    /* So an idle store does not depend on its memory log. */
+    if (take_want(store, LVOL_WANT_EMPTY_LOG) && !load_relaxed(&store->has_intents) &&
+        !load_relaxed(&store->failed)) {
+        lvol_pause(store);
+        lvol_resume(store);
+    }
     if (take_want(store, LVOL_WANT_SUPPLIES)) {
         supply(store);
         served = true;
@@ -244,10 +251,44 @@ static void await_wake(struct lvol_store *store, uint64_t now_ms, uint64_t until
         eventfd_read(store->wake_fd, &wakes);
 }
 
+struct schedule {
+    uint64_t due_ms; /* 0 while the log is empty */
+    uint64_t appended;
+    unsigned delays;
+};
+
+/* Returns whether it has asked for a checkpoint. */
+static bool follow_schedule(struct lvol_store *store, struct schedule *schedule, uint64_t now_ms)
+{
+    const struct lvol_log *log = &store->writer->log;
+    bool has_pointer = load_relaxed(&log->has_pointer) && !load_relaxed(&store->failed);
+    uint64_t appended = load_relaxed(&log->appended);
+
+    if (!has_pointer && !(load_relaxed(&store->wanted) & LVOL_WANT_CHECKPOINT_SOON))
+        schedule->due_ms = 0;
+    else if (!schedule->due_ms)
+        *schedule = (struct schedule){now_ms + CHECKPOINT_DELAY_MS, appended};
+    if (!schedule->due_ms || now_ms < schedule->due_ms)
+        return false;
+
+    bool is_idle = appended == schedule->appended;
+    if (has_pointer && !is_idle && ++schedule->delays < CHECKPOINT_DELAYS_MAX) {
+        schedule->due_ms = now_ms + CHECKPOINT_DELAY_MS;
+        schedule->appended = appended;
+        return false;
+    }
+    schedule->due_ms = 0;
+    lvol_want(store, LVOL_WANT_CHECKPOINT);
+    if (has_pointer && is_idle)
+        lvol_want(store, LVOL_WANT_EMPTY_LOG);
+    return true;
+}
+
 static void *work(void *argument)
 {
     struct lvol_store *store = argument;
-    uint64_t due_ms = 0, rest_until_ms = 0, paused_ns;
+    uint64_t rest_until_ms = 0, paused_ns;
+    struct schedule schedule = {0};
     struct clearer clearer = {CLEAR_BYTES_MIN};
 
     while (!load_acquire(&store->stopping)) {
@@ -258,18 +299,13 @@ static void *work(void *argument)
             clear_some(store, &clearer);
 
         uint64_t now_ms = clock_ns() / NS_PER_MS;
-        bool has_intents = load_relaxed(&store->wanted) & LVOL_WANT_CHECKPOINT_SOON;
 
         /* First writes that discards or a merge have held up get as much time as that took. */
         if (paused_ns)
             rest_until_ms = now_ms + MIN(howmany(paused_ns, NS_PER_MS), REST_MS_MAX);
-        due_ms = has_intents ? due_ms ?: now_ms + CHECKPOINT_DELAY_MS : 0;
-        if (due_ms && due_ms <= now_ms) {
-            lvol_want(store, LVOL_WANT_CHECKPOINT);
-            due_ms = 0;
-        } else if (!served) {
-            await_wake(store, now_ms, earlier(rests ? rest_until_ms : due_ms, clearer.next_ms));
-        }
+        if (!follow_schedule(store, &schedule, now_ms) && !served)
+            await_wake(store, now_ms,
+                       earlier(rests ? rest_until_ms : schedule.due_ms, clearer.next_ms));
     }
     return NULL;
 }

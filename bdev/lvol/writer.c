@@ -56,6 +56,9 @@ static bool place_step(struct lvol_step *step, struct bdev_io *io)
     step->logged = NULL;
     step->status = 0;
     step->contended = false;
+    /* A fabric's target can lose its cache in an outage, and fail no flush afterwards. */
+    step->is_urgent =
+        io->flags & BDEV_FUA || store->base->on_fabric || load_relaxed(&store->base->over_fabric);
     if (io->op == BDEV_READ) {
         uint32_t entry = lvol_map_entry(&step->lvol->map, step->index);
         struct lvol_source source = lvol_resolve(store, entry, step->from, step->to);
@@ -161,6 +164,9 @@ void lvol_writer_submit(struct bdev_io *io)
 
 void lvol_writer_retry(struct lvol_writer *writer)
 {
+    writer->needs_checkpoint = false;
+    if (writer->flushes.first)
+        lvol_sync_retry(writer);
     if (!writer->blocked.first)
         return;
     /* They have waited longest. */
@@ -168,8 +174,22 @@ void lvol_writer_retry(struct lvol_writer *writer)
         bdev_io_list_push(&writer->blocked, io);
     writer->waiting = writer->blocked;
     writer->blocked = (struct bdev_io_list){0};
-    writer->needs_checkpoint = false;
     serve(writer);
+}
+
+void lvol_writer_await_checkpoint(struct lvol_writer *writer)
+{
+    writer->needs_checkpoint = true;
+    lvol_want(writer->store, LVOL_WANT_CHECKPOINT);
+}
+
+void lvol_writer_check_drained(struct lvol_writer *writer)
+{
+    if (writer->drained && LIST_EMPTY(&writer->writing) &&
+        writer->log.confirmed == writer->log.sent) {
+        event_signal(writer->drained);
+        writer->drained = NULL;
+    }
 }
 
 void lvol_writer_end_step(struct lvol_step *step)
@@ -187,27 +207,32 @@ void lvol_writer_end_step(struct lvol_step *step)
            units_of(step));
     LIST_INSERT_HEAD(&writer->free_steps, step, link);
     drop_hold(io);
-    if (writer->drained && LIST_EMPTY(&writer->writing)) {
-        event_signal(writer->drained);
-        writer->drained = NULL;
-    }
+    lvol_writer_check_drained(writer);
     if (contended)
         lvol_writer_retry(writer);
     if (writer->waiting.first)
         lvol_writer_wake(writer);
 }
 
+/* The writer is followed by its log's entries, and by as many overlays, which count from 1. */
+static size_t writer_bytes(void)
+{
+    return sizeof(struct lvol_writer) +
+           (lvol_bounds.notes + 1) * (sizeof(struct lvol_entry) + sizeof(struct lvol_overlay));
+}
+
 int lvol_writer_start(struct lvol_store *store)
 {
     static unsigned stores_started;
-    struct lvol_writer *writer = store->writer = pages_alloc(sizeof(*writer));
+    struct lvol_writer *writer = store->writer = pages_alloc(writer_bytes());
 
     if (!writer || !(writer->stage = dma_alloc(LVOL_STAGE_BYTES + LVOL_LOG_WRITE_BYTES)))
         return -ENOMEM;
     writer->store = store;
     writer->reactor = reactors[stores_started++ % reactor_count];
     writer->wake.run = woken;
-    store->overlays = writer->overlays;
+    writer->log.entries = (struct lvol_entry *)(writer + 1);
+    store->overlays = (struct lvol_overlay *)(writer->log.entries + lvol_bounds.notes);
     return 0;
 }
 
@@ -237,5 +262,7 @@ void lvol_writer_stop(struct lvol_store *store)
         free(writer->leaves[--writer->leaf_count]);
     if (writer->stage)
         dma_free(writer->stage, LVOL_STAGE_BYTES + LVOL_LOG_WRITE_BYTES);
-    pages_free(writer, sizeof(*writer));
+    lvol_memory_log_close(store->super.uuid, writer->log.memory,
+                          writer->log.memory && !writer->log.memory->is_needed);
+    pages_free(writer, writer_bytes());
 }

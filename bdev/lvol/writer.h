@@ -12,9 +12,13 @@
  *
  * A second write would spoil that hash. So it waits for a checkpoint, which flushes the data and
  * enters the parts in the tables. They are then settled, and any reactor may overwrite them.
+ *
+ * With a memory log (memory_log.h), both waits are spared until the guest flushes. A first write is
+ * acknowledged when its data is written and noted, and a second write only marks the note.
  */
 #pragma once
 
+#include "bdev/lvol/memory_log.h"
 #include "bdev/lvol/request.h"
 
 #define LVOL_STEPS 128
@@ -36,10 +40,12 @@ struct lvol_step {
     uint32_t start, end;       /* the same, widened to whole blocks, and to whole new parts */
     uint32_t slot;             /* if it has new parts; otherwise LVOL_NO_SLOT */
     struct lvol_parts fresh;   /* those parts */
+    struct lvol_parts again;   /* the unsettled parts that it overwrites */
     char *buffer;              /* holds `start` to `end` */
     struct lvol_entry *logged; /* its place in the log */
     unsigned holds;            /* for the data, and for the intent */
     int status;
+    bool is_urgent; /* it must be durable, or at least on the drive, when it is acknowledged */
     bool contended; /* a request waits for its end */
     LIST_ENTRY(lvol_step) link;
 };
@@ -47,20 +53,31 @@ struct lvol_step {
 /* An intent, from its entry into the log until a checkpoint has settled it. */
 struct lvol_entry {
     struct lvol_intent intent;
+    uint64_t position, previous; /* the latter of the same cluster's intent before it, or 0 */
     struct lvol *lvol;
     struct lvol_step *step; /* NULL once that has ended */
     uint32_t slot;
+    bool holds_step; /* until it is in the drive's log */
     bool failed;
 };
 
-/* Positions count intents from the last erasure. An intent's place is its position's remainder. */
+/* Positions count intents, and never go back. The unsettled ones below `confirmed` are on the
+ * drive. */
 struct lvol_log {
-    uint32_t capacity, promised;
-    uint64_t settled, confirmed, sent, hashed, appended; /* in rising order */
+    uint32_t room, capacity; /* of `entries` and the memory log, and of the drive's log */
+    uint32_t promised;
+    uint32_t used_sectors;                    /* of the drive's log, since it was erased */
+    uint64_t origin;                          /* the position at that time */
+    uint64_t settled, appended;               /* atomic */
+    uint64_t confirmed, sent, wanted, hashed; /* in rising order, up to `appended` */
     uint64_t unsettled_bytes;
+    struct lvol_memory_log *memory; /* or NULL. It is set once, during a pause */
+    bool has_pointer;               /* atomic: the drive's log points to the memory log */
+    bool has_had_urgent;            /* since the origin */
+    bool write_failed;
     struct bdev_io io;
     struct iovec iov;
-    struct lvol_entry entries[LVOL_INTENTS_MAX];
+    struct lvol_entry *entries;
 };
 
 struct lvol_writer {
@@ -75,7 +92,8 @@ struct lvol_writer {
     struct message wake;
     struct bdev_io_list waiting; /* for a step or a buffer, in turn */
     struct bdev_io_list blocked; /* by another step, a pause, a checkpoint or a lack of supplies */
-    bool needs_checkpoint;       /* one of those does */
+    struct bdev_io_list flushes; /* waiting for their intents to be on the drive */
+    bool needs_checkpoint;       /* one of those two lists does */
 
     LIST_HEAD(, lvol_step) writing, free_steps;
     unsigned touched_steps;
@@ -89,7 +107,6 @@ struct lvol_writer {
 
     struct lvol_log log;
     struct lvol_step steps[LVOL_STEPS];
-    struct lvol_overlay overlays[LVOL_INTENTS_MAX + 1]; /* from 1 */
 };
 
 /* writer.c. These two are for other threads. */
@@ -98,6 +115,10 @@ void lvol_writer_stop(struct lvol_store *store);
 void lvol_writer_submit(struct bdev_io *io);
 /* Lets the blocked requests try again. */
 void lvol_writer_retry(struct lvol_writer *writer);
+/* Asks for a checkpoint, after which they will. */
+void lvol_writer_await_checkpoint(struct lvol_writer *writer);
+/* Tells whoever is pausing the writer, if no step and no write of the log is under way. */
+void lvol_writer_check_drained(struct lvol_writer *writer);
 /* Has the log written and the waiting requests served, in the next turn. */
 void lvol_writer_wake(struct lvol_writer *writer);
 /* Takes back a step that has ended. */
@@ -121,16 +142,31 @@ void lvol_step_write(struct lvol_step *step);
 /* Its data or its intent has been written. */
 void lvol_step_drop_hold(struct lvol_step *step, int status);
 
-/* log.c */
-bool lvol_log_has_room(const struct lvol_log *log);
-/* Keeps a promise of room. With `failed`, the step writes nothing, and its intent is empty. */
+/* sync.c. Lets the waiting flushes try again, and sends what they want of the log. */
+void lvol_sync_retry(struct lvol_writer *writer);
+
+/* log.c. Whether there is room for the step's intent. */
+bool lvol_log_admits(struct lvol_log *log, const struct lvol_step *step);
+/*
+ * Keeps a promise of room, and puts a hold on the step if it has to wait for the drive's log. With
+ * `failed`, the step writes nothing, and its intent is empty.
+ */
 void lvol_log_append(struct lvol_writer *writer, struct lvol_step *step, bool failed);
-/* Sends what was appended, unless a write of the log is under way. Its end sends the rest. */
+/* Wants the intents below `end` in the drive's log. Returns false if they are too many for it. */
+bool lvol_log_request(struct lvol_writer *writer, uint64_t end);
+/* Sends what is wanted, unless a write of the log is under way. Its end sends the rest. */
 void lvol_log_send(struct lvol_writer *writer);
 /* The step has ended. */
 void lvol_log_end_step(struct lvol_writer *writer, struct lvol_step *step);
+/* Whether the step may overwrite its `again` without a checkpoint. If it does, it says so first. */
+bool lvol_log_allows_rewrite(struct lvol_log *log, const struct lvol_overlay *overlay,
+                             const struct lvol_step *step);
+void lvol_log_note_rewrite(struct lvol_log *log, const struct lvol_overlay *overlay,
+                           const struct lvol_step *step);
+/* All is settled, and the drive's log has been erased. */
+void lvol_log_restart(struct lvol_log *log, uint32_t capacity);
 
 static inline struct lvol_entry *lvol_log_entry(struct lvol_log *log, uint64_t position)
 {
-    return &log->entries[position % log->capacity];
+    return &log->entries[position % log->room];
 }

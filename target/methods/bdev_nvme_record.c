@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/host_id.h"
 #include "base/log.h"
 #include "target/methods/bdev_nvme.h"
 #include "target/methods/kinds.h"
@@ -47,16 +48,6 @@ json_t *quirks_to_json(unsigned quirks)
     return names;
 }
 
-/* Guests outlive the daemon, but not the host. Empty if it cannot be read, which is as careful. */
-static const char *boot_id(void)
-{
-    static char id[UUID_STR_LEN + 1];
-
-    if (!*id && read_line("/proc/sys/kernel/random/boot_id", id, sizeof(id)) < 0)
-        *id = '\0';
-    return id;
-}
-
 static bool parse_namespace(json_t *saved, struct drive_identity *identity, struct error *error)
 {
     struct namespace_identity ns;
@@ -95,6 +86,7 @@ bool parse_drive_record(const char *serial, json_t *saved, struct nvme_drive_rec
         error_format(error, -EINVAL, "'record' is not as the saved state has it");
         return false;
     }
+    /* Guests outlive the daemon, but not the host. A boot id that is unknown may be this one. */
     record->has_cache = boot && (!*boot || !*boot_id() || strcmp(boot, boot_id()) == 0);
     json_array_foreach (namespaces, index, ns)
         if (!parse_namespace(ns, &record->identity, error))

@@ -62,7 +62,7 @@ def test_nothing_outlives_it(folder, number):
         finally:
             process.kill()
     text = " ".join(word for _, words in found.values() for word in words)
-    folders = set(re.findall(r"(?<!/var)/tmp/ringway-bench-\w+", text))
+    folders = set(re.findall(r"(?:(?<!/var)/tmp|/dev/shm)/ringway-bench-\w+", text))
     assert len(folders) == 2
     wait_until(lambda: all(state(pid) in (None, "Z") for pid in found), "its children's end")
     if number == signal.SIGKILL:

@@ -13,6 +13,9 @@ from support.memory import KIB, MIB
 from support.rig import INVALID_PARAMS, refused
 from support.waiting import wait_until
 
+# test_memory_log.py has what differs with a memory log.
+DAEMON_OPTIONS = {"tmpfs": False}
+
 
 def clone_of(pool, data):
     pool.load("golden", data)

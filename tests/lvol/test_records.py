@@ -41,6 +41,7 @@ def pool_with_stale_copy(rig: Rig) -> Pool:
     rig.export("vm0", "pool/vm")
     disk = rig.connect()
     disk.write(0, OLD)
+    pool.client.bdev_lvol_set_on_full("pool", "error")  # which enters that write in the tables
     shutil.copyfile(pool.path, rig.file("spare"))
     disk.write(0, NEW)
     disk.disconnect()

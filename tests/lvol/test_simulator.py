@@ -25,10 +25,11 @@ def simulate(folder, *args):
 def test_no_crash_loses_anything(folder, points, seed):
     run = simulate(folder, points, seed)
     assert run.returncode == 0, run.stdout + run.stderr
-    tried, _, _, while_opening, refused, upgrades = map(int, re.findall(r"\d+", run.stdout))
+    tried, _, _, while_opening, refused, upgrades, logs = map(int, re.findall(r"\d+", run.stdout))
     assert tried >= points
     assert while_opening > 0
     assert (refused > 0 and upgrades > 0) or folder != BUILD
+    assert logs > 0 or points < 10_000
 
 
 # The flush of an erased log matters only after a failed write, or for two writes with the same

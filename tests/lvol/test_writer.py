@@ -6,6 +6,7 @@ from support.memory import MIB
 from support.rig import Fault
 
 STAGE_MIB = 8
+DAEMON_OPTIONS = {"tmpfs": False}
 
 
 def test_writes_that_wait_for_a_buffer_are_served_when_contended_steps_end(rig):

@@ -8,6 +8,7 @@ from move.steps import CHANGES, DECIDING, start_move, start_stepwise, step_to, s
 from move.stores import Stores
 from support.blk import OK, SECTOR, Op
 from support.memory import KIB, MIB
+from support.reboot import another_boot
 from support.waiting import wait_until
 
 
@@ -180,7 +181,7 @@ def cuts_of_a_move(stores):
 
 def test_a_power_cut_at_each_flush_leaves_one_volume_with_every_flushed_write(start_rig, tmp_path):
     stores = Stores(start_rig(), "old", "new", size=8 * MIB)
-    after = Stores(start_rig(), faulty=False)
+    after = Stores(start_rig(prefix=another_boot(tmp_path)), faulty=False)
     after.rig.folder = tmp_path / "after"
     after.rig.folder.mkdir()
     homes, tried = set(), set()

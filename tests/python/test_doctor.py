@@ -100,12 +100,14 @@ def test_sockets_that_are_open_or_gone(op):
 def test_what_qemus_user_can_reach(op):
     flags, group = "--qemu-user nobody", pwd.getpwnam("nobody").pw_gid
     op.rig.serve()
+    op.daemon.socket_dir.chmod(0o700)
     expect(findings(op, "sockets", flags=flags), "ok failure", "--socket-group")
     for path in (op.daemon.socket("vm0"), op.daemon.rpc_socket):
         os.chown(path, -1, group)
     op.daemon.socket("vm0").chmod(0o660)
     expect(findings(op, "sockets", flags=flags), "ok failure", "let nobody through")
-    op.daemon.dir.chmod(0o755)
+    for folder in (op.daemon.dir, op.daemon.socket_dir):
+        folder.chmod(0o755)
     expect(findings(op, "sockets", flags=flags), "ok ok", "nobody can connect to every disk")
     op.daemon.rpc_socket.chmod(0o660)
     expect(findings(op, "sockets", flags=flags), "ok warning ok", "can use the RPC socket")
@@ -115,8 +117,10 @@ def test_what_qemus_user_can_reach(op):
 def test_a_disk_is_tried_as_its_owner(op):
     op.rig.serve()
     op.ok("disk set-access vm0 --owner nobody")
+    op.daemon.socket_dir.chmod(0o700)
     expect(findings(op, "sockets", flags="--qemu-user daemon"), "ok failure", "let nobody through")
-    op.daemon.dir.chmod(0o755)
+    for folder in (op.daemon.dir, op.daemon.socket_dir):
+        folder.chmod(0o755)
     expect(findings(op, "sockets", flags="--qemu-user daemon"), "ok ok", "that it owns")
 
 
@@ -124,11 +128,11 @@ def test_apparmor_and_selinux(op):
     op.rig.serve()
     folder, local = op.daemon.socket_dir, PROFILE.replace("abstractions", "local/abstractions")
     expect(findings(op, "apparmor", {"sys/module/apparmor/parameters/enabled": "Y"}), "ok")
-    useless = f"/tmp/* rw,\n{folder}/* r,\n# {folder}/* rw,\ndeny {folder}/* w,\n"
+    useless = f"/dev/shm/* rw,\n{folder}/* r,\n# {folder}/* rw,\ndeny {folder}/* w,\n"
     useless += "#include <local/abstractions/libvirt-qemu>"
     advised = f'"{folder}/*" rw,'
     expect(findings(op, "apparmor", {PROFILE: useless}), "warning", advised, local)
-    for rule in (advised, "  /{,var/}tmp/** rwk,"):
+    for rule in (advised, "  /{dev,run}/shm/** rwk,"):
         expect(findings(op, "apparmor", {local: rule}), "ok")
     # As libvirt 11.3 has it. The old file is still there, and is not read.
     newer = {PROFILE: "  include if exists <abstractions/libvirt-qemu.d>"}

@@ -36,14 +36,19 @@ class Daemon:
 
     `args` follow -S and -r. `release` picks the optimised build, which has neither sanitizers nor
     the test_fault_* methods. `user` is a (uid, gid) to run as. `prefix` is a command that execs it.
+    With `tmpfs` the sockets are there, as the package has them, and so stores have memory logs.
     """
 
-    def __init__(self, *args, release=False, program=SANITIZED, env=None, user=None, prefix=()):
+    def __init__(
+        self, *args, release=False, program=SANITIZED, env=None, user=None, prefix=(), tmpfs=True
+    ):
         self.program = built(RELEASE if release else program)
         self.args = args
         self.dir = Path(tempfile.mkdtemp(prefix="rw-", dir="/tmp"))
-        self.socket_dir = self.dir / "vhost"
-        self.socket_dir.mkdir()
+        self.socket_dir = Path(
+            tempfile.mkdtemp(prefix="rw-", dir="/dev/shm" if tmpfs else self.dir)
+        )
+        self.socket_dir.chmod(0o755)
         self.rpc_socket = self.dir / "rpc.sock"
         self.client = Client(self.rpc_socket, timeout=DEADLINE)
         self.process = None
@@ -178,4 +183,5 @@ class Daemon:
             log = self.log()
             assert not SANITIZER_REPORT.search(log), f"a sanitizer reported an error:\n{log}"
         finally:
+            shutil.rmtree(self.socket_dir)
             shutil.rmtree(self.dir)

@@ -137,7 +137,7 @@ class Rig:
 
     def state(self):
         """All that a refused call must leave as it was."""
-        sockets = sorted(self.daemon.socket_dir.iterdir())
+        sockets = sorted(self.daemon.socket_dir.glob("[!.]*"))
 
         def between_openings():
             """The daemon keeps trying a recorded store that does not open."""

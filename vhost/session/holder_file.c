@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "base/draft.h"
+#include "base/host_id.h"
 
-static char boot_id[UUID_STR_LEN + 1];
 static bool has_old_drafts = true;
 
 static struct hold *parse(char *line)
@@ -29,10 +29,9 @@ static struct hold *parse(char *line)
 int holder_file_read(const char *folder, struct hold_list *holds, struct error *error)
 {
     char path[PATH_MAX], line[NAME_BYTES + 128];
-    int rc = read_line("/proc/sys/kernel/random/boot_id", boot_id, sizeof(boot_id));
 
-    if (rc < 0)
-        return fail(error, rc, "cannot read the host's boot id in /proc");
+    if (!*boot_id())
+        return fail(error, -ENOENT, "cannot read the host's boot id in /proc");
     snprintf(path, sizeof(path), "%s/holders", folder);
 
     FILE *file = fopen(path, "re");
@@ -40,7 +39,7 @@ int holder_file_read(const char *folder, struct hold_list *holds, struct error *
         return errno == ENOENT ? 0 : fail(error, last_errno(), "cannot read '%.400s'", path);
 
     bool is_current =
-        fgets(line, sizeof(line), file) && strncmp(line, boot_id, strlen(boot_id)) == 0;
+        fgets(line, sizeof(line), file) && strncmp(line, boot_id(), strlen(boot_id())) == 0;
     while (is_current && fgets(line, sizeof(line), file)) {
         struct hold *hold = parse(line);
 
@@ -59,7 +58,7 @@ char *holder_file_format(const struct hold_list *holds)
     FILE *stream = open_memstream(&text, &bytes);
 
     ASSERT(stream);
-    fprintf(stream, "%s\n", boot_id);
+    fprintf(stream, "%s\n", boot_id());
     TAILQ_FOREACH (hold, holds, link) {
         uuid_unparse(hold->disk, uuid);
         if (hold->process.pid)

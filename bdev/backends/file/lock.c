@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/crc32c.h"
+#include "base/host_id.h"
 
 /* Sharers each write-lock one byte from here on, which keeps out all others but sharers. */
 #define OWNER_BYTES_START BIT(62)
@@ -29,9 +30,8 @@ void backing_lock_set_owner(const char *rpc_socket)
     gethostname(host, sizeof(host) - 1);
     owner = crc32c(crc32c(0, host, strlen(host)), rpc_socket, strlen(rpc_socket));
 
-    char boot[64] = "";
+    const char *boot = boot_id();
     uint32_t chance = getpid();
-    read_line("/proc/sys/kernel/random/boot_id", boot, sizeof(boot));
     (void)!getrandom(&chance, sizeof(chance), GRND_NONBLOCK);
     reader_slot = READER_BYTES_START + crc32c(owner, boot, strlen(boot)) * READER_SLOT_BYTES;
     reader_mark = reader_slot + 1 + chance % (READER_SLOT_BYTES - 2);

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/host_id.h"
 #include "base/log.h"
 
 /* Other releases of Ringway look for these, and read cookies. They must never change. */
@@ -55,15 +56,15 @@ enum kinship {
 /* Host names are not always unique, and boot ids are. After a reboot, we are a stranger. */
 void bdev_rbd_set_owner(const char *rpc_socket)
 {
-    char boot[64] = "", path[PATH_MAX], seed[sizeof(boot) + sizeof(host) + PATH_MAX + 2];
+    char path[PATH_MAX], seed[HOST_ID_BYTES + sizeof(host) + PATH_MAX + 2];
     uuid_t id, space = {0};
 
     start_ns = clock_ns();
     gethostname(host, sizeof(host) - 1);
     if (!realpath(rpc_socket, path))
         snprintf(path, sizeof(path), "%s", rpc_socket);
-    read_line("/proc/sys/kernel/random/boot_id", boot, sizeof(boot));
-    uuid_generate_sha1(id, space, seed, snprintf(seed, sizeof(seed), "%s %s %s", boot, host, path));
+    uuid_generate_sha1(id, space, seed,
+                       snprintf(seed, sizeof(seed), "%s %s %s", boot_id(), host, path));
     uuid_unparse_lower(id, owner);
 }
 

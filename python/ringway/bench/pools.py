@@ -24,11 +24,11 @@ from ringway.bench.work import MIB, Workload
 
 GIB, TIB = 1 << 30, 1 << 40
 QCOW2_OPTIONS = "cluster_size=128k,extended_l2=on"
-# A store writes its tables within a second of a first write.
-QUIET_SECONDS = 1.2
+# A store writes its tables within two seconds of its last first write.
+QUIET_SECONDS = 2.2
 SPARSE_SPARE_BYTES = 16 * GIB
 LARGE_STORE_BYTES, LARGE_STORE_VOLUMES, PERCENT_FULL = 8 * TIB, 1000, 95
-# A little less than what makes a store write its tables at once.
+# What is written just before the kill.
 UNSETTLED_MIB = 60
 SNAPSHOTS, SCATTERED_WRITES = 1000, 512
 
@@ -74,7 +74,7 @@ class _Disk:
         before = -1
         while (written := host.written_bytes(self.target.process.pid)) != before:
             before = written
-            time.sleep(QUIET_SECONDS / 4)
+            time.sleep(QUIET_SECONDS / 8)
         return written
 
     def write(self, workload: Workload, count: int, seed: int) -> Sample:
@@ -124,7 +124,7 @@ class _Pool(_Disk):
         before = -1
         while (blocks := path.stat().st_blocks) != before:
             before = blocks
-            time.sleep(QUIET_SECONDS / 2)
+            time.sleep(QUIET_SECONDS / 4)
         self.settle()
 
     @contextmanager

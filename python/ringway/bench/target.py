@@ -34,7 +34,8 @@ class Target:
         self._resources = ExitStack()
 
     def __enter__(self: _Self) -> _Self:
-        self.folder = self._resources.enter_context(scratch_folder())
+        # The package has its sockets on tmpfs too, and a store's speed depends on that.
+        self.folder = self._resources.enter_context(scratch_folder("/dev/shm"))
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/iov.h"
+#include "tests/lvol/simulator/memory_logs.h"
 #include "tests/unit/support/unit.h"
 
 #define PENDING_MAX 1024
@@ -59,6 +60,8 @@ static bool changes(const struct bdev_io *io)
 
 void drive_crash_now(enum crash crash)
 {
+    if (!drive.crashed)
+        memory_logs_crash();
     drive.crash = crash;
     drive.crashed = true;
     while (pending_count) {
@@ -142,6 +145,7 @@ void drive_stop(void)
 
 void drive_restart(void)
 {
+    memory_logs_restart(drive.crash);
     drive.crashed = false;
     drive.crash_at = 0;
 }

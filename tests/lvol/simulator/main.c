@@ -6,7 +6,7 @@
  * requests, once by power cut and once by the death of the process. The store is then opened and
  * checked against the model, and the life goes on to further crashes, which can hit the opening. On
  * the way a catalog or a table may rot, and the store may be put back into format 1. Seeds follow
- * each other until POINTS first crashes have been tried.
+ * each other until POINTS first crashes have been tried. Most lives have a memory log.
  *
  * FLUSH is the number of a flush to leave out, which must make a run fail; LVOL_FLUSHES stands for
  * the guests' own. The first crashes then come just after the places where it was left out.
@@ -19,6 +19,7 @@
 #include "base/crc32c.h"
 #include "base/log.h"
 #include "bdev/lvol/internal.h"
+#include "tests/lvol/simulator/memory_logs.h"
 #include "tests/lvol/simulator/operator.h"
 
 #define EXIT_USAGE 2
@@ -332,6 +333,12 @@ static uint64_t live(uint64_t life, uint64_t crash_at, enum crash crash)
     geometry = &geometries[life % ARRAY_SIZE(geometries)];
     block_size = geometry->volume_block;
     lvol_bounds = (struct lvol_bounds){life % 3 ? 4 + pick(20) : 64, life % 4 ? 96 : 4 + pick(8)};
+    memory_logs_start(life % 11 % 5 % 2 == 0);
+    lvol_bounds.notes = lvol_bounds.intents + (has_memory_logs ? pick(64) : 0);
+    /* One write with FUA binds a store to its drive's log until the next pause. */
+    guests_use_fua = !has_memory_logs || life % 13 % 3 == 0;
+    if (!guests_use_fua && life % 13 % 3 == 1)
+        lvol_bounds.intents = 1 + pick(4);
     drive_start(geometry->drive_block,
                 MIN(geometry->cluster * (14 + pick(life % 2 ? 70 : 12)), DRIVE_BYTES_MAX));
     drive.ignores_guest_flush = left_out == LVOL_FLUSHES;
@@ -398,7 +405,8 @@ int main(int argc, char **argv)
     bdevs_stop();
     reactors_stop();
     printf("nothing lost: %lu crash points in %lu lives; %lu crashes in all, %lu while opening; "
-           "%lu writes refused for space; %lu upgrades\n",
-           points, life - first, crashes, crashes_in_open, guests_refused, upgrades);
+           "%lu writes refused for space; %lu upgrades; %lu memory logs found\n",
+           points, life - first, crashes, crashes_in_open, guests_refused, upgrades,
+           memory_logs_found);
     return EXIT_SUCCESS;
 }

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <wchar.h>
 
+#include "tests/lvol/simulator/memory_logs.h"
+
 #define REQUESTS_MAX 6
 #define REQUEST_BYTES_MAX (32 * KIB)
 
@@ -23,7 +25,7 @@ struct request {
 struct volume volumes[VOLUMES_MAX];
 uint32_t block_size;
 char violation[256];
-bool guests_run;
+bool guests_run, guests_use_fua;
 uint64_t guests_refused;
 
 static struct request requests[REQUESTS_MAX];
@@ -117,11 +119,31 @@ void model_expect(struct volume *volume, const struct volume *snapshot)
     }
 }
 
+static void flushed(struct bdev_io *io)
+{
+    io->done = NULL;
+}
+
+int model_flush(struct lvol *lvol)
+{
+    struct bdev_io io = {.op = BDEV_FLUSH, .done = flushed};
+
+    bdev_submit(&lvol->bdev, &io);
+    while (io.done) {
+        reactor_turn(reactor_self);
+        lvol_store_step(lvol->store);
+    }
+    return io.status;
+}
+
 bool model_verify(struct volume *volume, struct lvol *lvol, bool power_was_cut)
 {
     static uint32_t data[BLOCKS_MAX * LVOL_PAGE / sizeof(uint32_t)];
     int rc = bdev_io_wait(&lvol->bdev, BDEV_READ, 0, 0, lvol->bdev.size, data);
 
+    /* What only a memory log had is not durable before that. */
+    if (has_memory_logs && !lvol->bdev.read_only)
+        rc = rc ?: model_flush(lvol);
     if (drive.crashed)
         return false;
     if (rc < 0)
@@ -247,7 +269,8 @@ static unsigned start_one(struct poller *unused)
         return 0;
 
     enum bdev_op op = volume->read_only ? BDEV_READ : ops[pick(ARRAY_SIZE(ops))];
-    unsigned flags = (op == BDEV_WRITE || op == BDEV_WRITE_ZEROES) && !pick(4) ? BDEV_FUA : 0;
+    unsigned flags =
+        (op == BDEV_WRITE || op == BDEV_WRITE_ZEROES) && guests_use_fua && !pick(4) ? BDEV_FUA : 0;
     request->first = request->count = 0;
     if (op != BDEV_FLUSH && !choose_range(request, volume))
         return 0;

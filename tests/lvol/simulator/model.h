@@ -52,6 +52,8 @@ void model_clear(struct volume *volume, unsigned from);
 void model_copy(struct volume *copy, const struct volume *volume);
 /* The volume, whose contents are durable, may come to hold what `snapshot` does. */
 void model_expect(struct volume *volume, const struct volume *snapshot);
+/* Waits for a flush, and meanwhile plays the store's worker, whom it may need. */
+int model_flush(struct lvol *lvol);
 /*
  * Reads a volume that has no requests, and checks it. What it shows must be durable from then on.
  * Returns false, and learns nothing, if the drive crashed meanwhile.
@@ -61,5 +63,5 @@ bool model_verify(struct volume *volume, struct lvol *lvol, bool power_was_cut);
 /* While guests run, any turn of the reactor may start a request. */
 void guests_start(void);
 void guests_stop(void);
-extern bool guests_run;
+extern bool guests_run, guests_use_fua;
 extern uint64_t guests_refused; /* for lack of space, in all runs */

@@ -147,8 +147,7 @@ static void roll_back(struct volume *volume)
     if (volume->read_only || !snapshot->lvol || !snapshot->read_only)
         return;
     operator_drain(volume);
-    if (bdev_io_wait(&lvol->bdev, BDEV_FLUSH, 0, 0, 0, NULL) < 0 ||
-        !model_verify(volume, lvol, false))
+    if (model_flush(lvol) < 0 || !model_verify(volume, lvol, false))
         return;
     model_expect(volume, snapshot);
 
