@@ -53,6 +53,17 @@ def parse_size(value: object) -> int:
     return math.ceil(size)
 
 
+def parse_ratio(value: object) -> float:
+    """So many times, such as 2, 1.5x or 150%, to a hundredth."""
+    text = str(value).strip()
+    advice = "write how many times, such as 2, 1.5x or 150%, from 0.01 to a million"
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([xX%]?)", text)
+    percent = found and round(float(found[1]) * (1 if found[2] == "%" else 100))
+    if not percent or percent > 100_000_000:
+        raise ValueError(advice)
+    return percent / 100
+
+
 def parse_count(value: object) -> int:
     """A whole number, where k is a thousand and M a million."""
     number, found = _match(_COUNT, value, "write a whole number such as 500, 25k or 1.5M")

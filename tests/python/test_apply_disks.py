@@ -82,3 +82,14 @@ def test_labels_change_under_a_connected_vm_and_stay_when_left_out(op):
     assert "labels: {tenant: bolt}" in op.ok("dump")
     op.apply(host(BLK % "readonly: yes, labels: {}"))
     assert op.rig.controller("vm0")["labels"] == {}
+
+
+def test_a_lun_keeps_the_identity_that_its_guest_knows(op):
+    def identity():
+        return op.rig.controller("vm0")["backend_specific"]["scsi"][0]["luns"][0]["identity"]
+
+    op.apply(host(SCSI % "identity: spdk"))
+    assert "create lun vm0/0:0" in op.apply(host(SCSI % "write_through: yes"))
+    assert (identity(), "identity: spdk" in op.ok("dump")) == ("spdk", True)
+    op.apply(host(SCSI % "identity: ringway"))
+    assert identity() == "ringway"

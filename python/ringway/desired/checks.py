@@ -51,7 +51,7 @@ def references(wanted: Items, host: Host, unseen: set[Key]) -> Iterator[str]:
                 advice = f"a drive's first namespace is '{bdev}n1'"
             reason = host.why_not_open(store_of(bdev).name) if "/" in bdev else None
             yield item.problem(reason or f"there is no bdev '{bdev}'; {advice}")
-        if item.kind == "volume" and store_of(item.name) not in everything:
+        if item.is_in_store and store_of(item.name) not in everything:
             store = store_of(item.name)
             yield item.problem(
                 host.why_not_open(store.name) or f"there is no {store}; declare it under stores"

@@ -52,7 +52,7 @@ def _entry_fields(kind: str, type_name: str | None) -> Fields:
     own = rules.fields_for({"type": type_name})
     if kind == "lun":
         return {**LUN_ADDRESS, **own}
-    known = {rules.name_key: Field(rules.parse_name, required=True)}
+    known = dict(rules.name_fields())
     if rules.renaming:
         known["renamed_from"] = Field(rules.parse_name)
     if type_name:
@@ -174,8 +174,8 @@ class _Reader:
             return
         if (settings := self.settings(kind, type_name, entry, trail)) is None:
             return
-        name, luns = settings.pop(kinds()[kind].name_key), settings.pop("luns", ())
-        old = settings.pop("renamed_from", None)
+        name = "/".join(map(settings.pop, kinds()[kind].name_fields()))
+        luns, old = settings.pop("luns", ()), settings.pop("renamed_from", None)
         self.add(Item(Key(kind, name), settings, self.where(entry, trail), renamed_from=old))
         for lun, place in self.listed(luns, self.where(entry, trail), "luns", f"{trail}.luns"):
             if (settings := self.settings("lun", None, lun, place)) is not None:

@@ -54,6 +54,11 @@ class Item:
         return self.rules.fields_for(self.settings)
 
     @property
+    def is_in_store(self) -> bool:
+        """Then its name starts with that store's, and it comes and goes with the store."""
+        return self.rules.is_stored and self.kind != "store"
+
+    @property
     def backend(self) -> Backend:
         return backends()[self.settings["type"]]
 

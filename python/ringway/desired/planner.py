@@ -115,7 +115,7 @@ class Plan:
         self._going |= dict.fromkeys(self._find_orphans(), "its volume is given up")
         self.after = {key: item for key, item in self._found.items() if key not in self._going}
         self.steps = [*self._renames(), *self._removals(), *self._additions()]
-        self.steps.sort(key=lambda step: step.stage)
+        self.steps.sort(key=lambda step: (step.stage, NAMES.index(step.key.kind)))
         final = self.after | self._wanted
         self._refuse(*self._problems, *checks.claims(final, self._found), *checks.repeats(final))
 
@@ -256,7 +256,7 @@ class Plan:
             elif base:
                 going[key] = f"it is on {base}"
                 self._check_leg(found, base)
-                if key not in self._wanted and key.kind != "volume" and not found.missing:
+                if key not in self._wanted and not found.is_in_store and not found.missing:
                     self._object(base, f"{key} is on it, and is not declared; declare or remove it")
         self._check_sources(going)
         return going
@@ -332,7 +332,7 @@ class Plan:
         for key, reason in self._going.items():
             found = self._found[key]
             is_base_going = any(base in self._going for base in bases(found, self._found))
-            if key.kind == "volume" and is_base_going:
+            if found.is_in_store and is_base_going:
                 continue
             if found.missing and key.kind == "limit" and provider(key.name, self._found):
                 continue
@@ -364,7 +364,7 @@ class Plan:
         if key.kind == "store" and key in self._wanted:
             bdev = found.settings["bdev"]
             self._object(key, f"it is on '{bdev}', and cannot move; declare that, or delete it")
-        elif found.rules.is_stored or (key.kind == "bdev" and found.backend.volatile):
+        elif found.rules.holds_data or (key.kind == "bdev" and found.backend.volatile):
             loss = loss or "its data would be deleted"
         return "remove", partial(actions.remove, item=found, unplug=self._options.unplug), loss
 
@@ -400,7 +400,7 @@ class Plan:
         for key, stage in self._stages.items():
             item, difference = self._all[key], self._gaps.get(key)
             below = bases(item, self._all)
-            if key.kind == "volume" and key in self._going and store_of(key.name) in self.returning:
+            if item.is_in_store and key in self._going and store_of(key.name) in self.returning:
                 self.after[key] = self._found[key]
             if key not in self._wanted:
                 continue
@@ -491,7 +491,7 @@ class Plan:
         self.after[item.key] = replace(found, settings=found.settings | changed)
         if item.rules.is_void(item):
             del self.after[item.key]
-        action = "grow" if difference.keys == ["size"] else "change"
+        action = "grow" if difference.keys == ["size"] and item.kind != "quota" else "change"
         detail = render.transitions(item, found, difference.keys)
         run = partial(actions.update, item=item, keys=difference.keys)
         return Step(stage, action, item.key, detail, run, item.where)

@@ -79,12 +79,14 @@ def render(items: Items, uuids: bool = False) -> str:
     for kind, rules in kinds().items():
         keys = sorted(key for key in items if key.kind == kind and rules.section)
         lines += [f"{rules.section}:"] * bool(keys)
+        naming = rules.name_fields()
         for key in keys:
             if isinstance(settings := rules.described(items[key], items), str):
                 lines.append(f"  # {_value(key.name)} is left out: {settings}")
                 continue
             entry = _declaration(items[key], settings, key in sources, uuids)
-            line = f"  - {_value({rules.name_key: key.name} | entry)}"
+            head = dict(zip(naming, key.name.split("/", len(naming) - 1), strict=True))
+            line = f"  - {_value(head | entry)}"
             if kind == "store" and items[key].missing:
                 lines.append(f"{line}  # It is missing, so its volumes are not listed.")
             elif kind == "disk" and key.name in luns:

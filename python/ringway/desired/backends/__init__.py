@@ -76,6 +76,10 @@ class Backend:
         """Why the bdev cannot be made or changed on this host, if that is known beforehand."""
         return None
 
+    def blank_base_problem(self, settings: Settings) -> str | None:
+        """Why it cannot be made on a bdev that holds nothing."""
+        return None
+
     def preparation(self, settings: Settings) -> str | None:
         """What prepare would do, such as "connect to X", or None if the host is ready.
 

@@ -14,17 +14,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ringway.client import Client
 from ringway.desired import fields as parsers
-from ringway.desired.fields import Fields, Settings
+from ringway.desired.fields import Field, Fields, Settings
 
 if TYPE_CHECKING:
     from ringway.desired.host import Host
     from ringway.desired.model import Item, Items, Key
 
-#: Each comes after those that it can refer to. They are read and written in this order.
+#: Each comes after those that it can refer to. They are read and written in this order, and
+#: made in it where their stacking does not decide.
 NAMES = (
     "bdev",
     "split",
     "store",
+    "quota",
     "volume",
     "group",
     "limit",
@@ -71,8 +73,10 @@ class Kind:
     #: Storage is made first, in the order of its stacking. The rest follows in the order of NAMES,
     #: so that no guest sees a disk without its limits.
     is_storage: ClassVar[bool] = False
-    #: It is kept on a drive: it can be found there, and removing it deletes data.
+    #: It is a store, or is kept in one: it is found on its drive, and is closed with its store.
     is_stored: ClassVar[bool] = False
+    #: Removing it deletes data.
+    holds_data: ClassVar[bool] = False
     #: Others join and leave it while they stay. It is removed after they have left.
     is_joined: ClassVar[bool] = False
     #: How `renamed_from` is done: by `rename`, or by making it anew. None refuses that key.
@@ -80,6 +84,10 @@ class Kind:
 
     def parse_name(self, value: Any) -> str:
         return parsers.bdev_name(value) if self.name_key == "bdev" else parsers.name(value)
+
+    def name_fields(self) -> Fields:
+        """The keys that name an entry. The values of several are joined by slashes."""
+        return {self.name_key: Field(self.parse_name, required=True)}
 
     def types(self) -> Mapping[str, Fields]:
         """The settings for each `type`, if it has types."""

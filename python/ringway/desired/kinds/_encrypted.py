@@ -1,14 +1,15 @@
-"""How an encrypted volume is made."""
+"""How an encrypted volume is made, read and changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from ringway import encryption
 from ringway.client import Client
 from ringway.desired import fields
-from ringway.desired.fields import Field, Fields
+from ringway.desired.backends.luks import set_key
+from ringway.desired.fields import Field, Fields, Settings
 from ringway.desired.host import size_of
-from ringway.desired.model import Item, store_of
+from ringway.desired.model import Item
 from ringway.errors import RefusedError, RingwayError
 from ringway.units import MIB, exact_size, round_up
 
@@ -24,12 +25,24 @@ FIELDS: Fields = {
         fields.integer(1, 2), "Of a new header. By default 1 for blocks of 512 bytes, or else 2."
     ),
 }
+_LIVE = ("key_file", "allow_discards")
 
 
 def validate(item: Item) -> None:
     given = item.settings.get
     if not given("key_file") and (given("allow_discards") or given("luks_version")):
         raise ValueError("allow_discards and luks_version are for a volume with a key_file")
+
+
+def read(volume: Settings) -> Settings:
+    """From an entry of bdev_lvol_get_lvols."""
+    found = volume.get("encryption")
+    return {key: found[key] for key in _LIVE} if found else {}
+
+
+def update(client: Client, item: Item, keys: Collection[str]) -> None:
+    if changed := {key: item.settings[key] for key in _LIVE if key in keys}:
+        set_key(client, item.name, **changed)
 
 
 def _as_copy(client: Client, item: Item, origin: str) -> Item:
@@ -56,11 +69,6 @@ def create(client: Client, item: Item, create_plain: Callable[[Client, Item], No
     if origin and not is_clone:
         item = _as_copy(client, item, origin)
         plain |= {"clone_of": None, "from_bdev": None}
-    # With a UUID, making it would succeed as a repeat, and the undoing below would destroy it.
-    if any(
-        each["alias"] == item.name for each in client.bdev_lvol_get_lvols(store_of(item.name).name)
-    ):
-        raise RefusedError(f"there is already a {item.key}")
     create_plain(client, Item(item.key, item.settings | plain))
     try:
         if is_clone:

@@ -22,4 +22,5 @@ def read(reported: Mapping[str, Any]) -> labels.Labels:
 
 def changes(wanted: labels.Labels, reported: Mapping[str, Any]) -> dict[str, str | None]:
     """What the daemon, which merges labels, must be sent so that only `wanted` remain."""
-    return {**dict.fromkeys(read(reported)), **wanted}
+    now = read(reported)
+    return {key: wanted.get(key) for key in now | wanted if wanted.get(key) != now.get(key)}

@@ -21,6 +21,8 @@ def validate(item: Item) -> None:
         raise ValueError("readonly is for a volume that exists; to make one read-only, use freeze")
     if given("snapshot_of") and not given("readonly"):
         raise ValueError("a snapshot needs `readonly: true`")
+    if given("uuid") and given("image"):
+        raise ValueError("an import gives a volume its UUID; leave uuid out")
     if given("from_bdev"):
         if given("clone_of") or given("image") or given("raw"):
             raise ValueError("a volume from a bdev has no image, and is no clone of a snapshot")
@@ -118,6 +120,8 @@ def import_volume(client: Client, item: Item) -> None:
         has = size_of(client.bdev_get_bdevs(imported.uuid)[0])
         if size and round_up(size, MIB) < has:
             raise RefusedError(f"its image has {exact_size(has)}; declare at least that size")
+        if labels := item.settings.get("labels"):
+            client.bdev_lvol_set_labels(imported.uuid, labels)
         if item.settings.get("allow_discards"):
             client.bdev_luks_set_key(imported.uuid, allow_discards=True)
         _finish(client, item, imported.uuid, has)
@@ -146,17 +150,23 @@ def create(client: Client, item: Item) -> None:
         return
     store, _, name = item.name.partition("/")
     size, origin = item.settings["size"], item.source or item.settings["clone_of"]
+    own = {"lvol_uuid": item.settings.get("uuid"), "labels": item.settings.get("labels") or None}
+    if own["lvol_uuid"] and any(v["alias"] == item.name for v in client.bdev_lvol_get_lvols(store)):
+        # The daemon would take the call for a repeat, and a failure below would delete the volume.
+        raise RefusedError(f"there is already a {item.key}")
     if not origin:
         thin, block = item.settings["thin"], item.settings.get("block_size")
-        client.bdev_lvol_create(store, name, mebibytes(size), thin_provision=thin, block_size=block)
+        client.bdev_lvol_create(
+            store, name, mebibytes(size), thin_provision=thin, block_size=block, **own
+        )
         return
     (parent,) = client.bdev_get_bdevs(origin)
     if not item.source:
-        uuid = client.bdev_lvol_clone(origin, name)
+        uuid = client.bdev_lvol_clone(origin, name, **own)
     elif flaw := _unfit_source(item, size_of(parent), parent["block_size"]):
         raise RefusedError(flaw)
     else:
-        uuid = client.bdev_lvol_clone_bdev(origin, store, name)
+        uuid = client.bdev_lvol_clone_bdev(origin, store, name, **own)
     try:
         _finish(client, item, uuid, size_of(parent))
     except RpcError:

@@ -8,9 +8,16 @@ from ringway.desired.fields import Fields, Settings
 from ringway.desired.host import Host
 from ringway.desired.kinds import Gap, Removal
 from ringway.desired.kinds._storage import Storage, growing, no_shrinking
-from ringway.desired.model import Item, Items, Key
+from ringway.desired.model import Item, Items, Key, provider
 from ringway.errors import in_verbs
 from ringway.results import Bdev
+
+
+def _will_be_blank(bdev: str, host: Host, wanted: Items) -> bool:
+    """Of one that is on nothing which has yet to be looked at."""
+    if bdev in host.bdevs or not (key := provider(bdev, wanted)) or key.kind == "split":
+        return False
+    return not any(map(wanted[key].settings.get, ("clone_of", "from_bdev", "image", "key_file")))
 
 
 class Bdevs(Storage):
@@ -76,6 +83,10 @@ class Bdevs(Storage):
                 f"{place} is gone, and is not made anew while {other.key} is recorded on it; "
                 f"bring it back, or give it up with `ringway bdev delete {other.name}`"
             )
+        problem = None if may_appear else item.backend.blank_base_problem(item.own)
+        for child in item.children if problem else ():
+            if _will_be_blank(child, host, wanted):
+                return f"'{child}' is made empty, so {problem}"
         found = host.items.get(item.key)
         same_type = found and found.settings["type"] == item.settings["type"]
         return item.backend.obstacle(item.own, found.own if found and same_type else None)

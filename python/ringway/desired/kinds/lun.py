@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ringway.client import Client
 from ringway.desired import holders
-from ringway.desired.fields import Field, Fields, Settings, flag_field, integer
+from ringway.desired.fields import Field, Fields, Settings, choice, flag_field, integer
 from ringway.desired.host import Host
 from ringway.desired.kinds import Gap, Kind, Removal, _serving
 from ringway.desired.model import Item, Items, Key, disk_of, is_unseen_volume, lun_address, lun_key
@@ -24,6 +24,7 @@ class Luns(Kind):
     fields: ClassVar[Fields] = {
         **_serving.fields_with(SERIAL_BYTES_MAX),
         "shared": flag_field("Other SCSI controllers may serve the bdev too."),
+        "identity": Field(choice("ringway", "spdk"), "Whose names for the disk the guest sees."),
     }
 
     def bases(self, item: Item) -> list[Key]:
@@ -32,6 +33,7 @@ class Luns(Kind):
     def read_call(self, host: Host, method: str, params: Settings, missing: str | None) -> None:
         key = lun_key(params["ctrlr"], params["scsi_target_num"], params.get("lun", 0))
         settings = _serving.read(host, params["bdev_name"], params)
+        settings["identity"] = params.get("identity")
         host.add(
             key, settings | _serving.flags(params, "shared"), missing, serial=settings["serial"]
         )
@@ -49,15 +51,20 @@ class Luns(Kind):
         _, target, lun = lun_address(item)
         if not found and (old := final[disk_of(item)].renamed_from):
             found = host.items.get(lun_key(old, target, lun))
-        return _serving.completed(item, found, host, final)
+        return _serving.completed(item, found, host, final, "identity")
 
     def gap(self, wanted: Item, found: Item, host: Host) -> Gap:
         keys = _serving.that_count(self.differing(wanted, found), wanted, found, host)
+        if "identity" in keys and found.facts.get("identity") in (
+            None,
+            wanted.settings["identity"],
+        ):
+            keys.remove("identity")
         return Gap(keys, "replace")
 
     def create(self, client: Client, item: Item) -> None:
         disk, target, lun = lun_address(item)
-        own = _serving.params(item) | {"shared": item.settings["shared"]}
+        own = _serving.params(item, "identity") | {"shared": item.settings["shared"]}
         bdev = item.settings["bdev"]
         client.vhost_scsi_controller_add_target(disk, target, bdev, lun=lun, **own)
 

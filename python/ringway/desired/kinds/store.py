@@ -12,10 +12,15 @@ from ringway.desired.host import Host
 from ringway.desired.kinds import Gap, Kind, Removal
 from ringway.desired.model import Item, Items, Key
 from ringway.errors import RefusedError, RpcError
-from ringway.units import KIB, MIB, exact_size
+from ringway.units import KIB, MIB, exact_size, parse_ratio
 
 BLOCK_BYTES_MAX = 4096
 ON_FULL = ("wait", "error")
+
+
+def _cap(value: Any) -> float:
+    return 0 if str(value).lower() == "none" else parse_ratio(value)
+
 
 FIELDS: Fields = {
     "bdev": BDEV_FIELD,
@@ -23,6 +28,11 @@ FIELDS: Fields = {
         fields.power_of_two(4 * KIB, 256 * MIB), "The unit of allocation.", show=exact_size
     ),
     "on_full": Field(fields.choice(*ON_FULL), "What a write does that finds no room."),
+    "max_overcommit": Field(
+        _cap,
+        "Refuse volumes whose sizes would be more than so many times the store's.",
+        show=lambda times: times or "none",
+    ),
 }
 
 
@@ -63,7 +73,7 @@ def open_store(client: Client, item: Item, uuid: str) -> None:
 class Stores(Kind):
     section = "stores"
     saved_methods = ("bdev_examine",)
-    is_storage = is_stored = True
+    is_storage = is_stored = holds_data = True
     renaming = "in place"
     fields: ClassVar[Fields] = FIELDS
 
@@ -80,7 +90,11 @@ class Stores(Kind):
             base = host.name_of(store["base_bdev"])
             settings = {"bdev": base, "cluster_size": store["cluster_size"]}
             settings["on_full"] = store.get("on_full", "error")
+            settings["max_overcommit"] = (store.get("max_overcommit_percent") or 0) / 100
             host.add(Key("store", host.renamed(store["name"])), settings, None, **store)
+
+    def described(self, item: Item, items: Items) -> Settings | str:
+        return item.settings | {"max_overcommit": item.settings.get("max_overcommit") or None}
 
     def gap(self, wanted: Item, found: Item, host: Host) -> Gap:
         if "cluster_size" in (keys := self.differing(wanted, found)):
@@ -107,9 +121,14 @@ class Stores(Kind):
         else:
             is_allowed = bool(item.facts.get("may_overwrite"))
             create_store(client, item, is_allowed, f"--overwrite {item.name}")
+            self.update(client, item, ["max_overcommit"] * bool(item.settings["max_overcommit"]))
 
     def update(self, client: Client, item: Item, keys: Collection[str]) -> None:
-        client.bdev_lvol_set_on_full(item.name, item.settings["on_full"])
+        if "on_full" in keys:
+            client.bdev_lvol_set_on_full(item.name, item.settings["on_full"])
+        if "max_overcommit" in keys:
+            percent = round(item.settings["max_overcommit"] * 100)
+            client.bdev_lvol_set_max_overcommit(item.name, percent)
 
     def rename(self, client: Client, old: str, new: str) -> None:
         client.bdev_lvol_rename_lvstore(old, new)

@@ -8,7 +8,7 @@ from ringway.client import Client
 from ringway.desired import fields
 from ringway.desired.fields import Field, Fields, Settings, flag_field, size_field
 from ringway.desired.host import Host
-from ringway.desired.kinds import Gap, Removal, _encrypted, _origins
+from ringway.desired.kinds import Gap, Removal, _encrypted, _labels, _origins
 from ringway.desired.kinds._storage import Storage, growing, no_shrinking
 from ringway.desired.model import Item, Items, Key, store_of
 from ringway.results import Bdev
@@ -26,7 +26,10 @@ FIELDS: Fields = {
     "readonly": flag_field("It is a snapshot or a frozen volume that exists, and is never made."),
     "snapshot_of": Field(fields.volume_name, "The volume that it is a snapshot of."),
     **_encrypted.FIELDS,
+    "uuid": Field(fields.uuid, "Its UUID. By default, a random one."),
+    "labels": _labels.FIELD,
 }
+_LIVE = ("labels", "key_file", "allow_discards")
 
 
 def _origin(item: Item, items: Items) -> str | None:
@@ -54,9 +57,37 @@ def _moved_volume(item: Item, host: Host, wanted: Items) -> str | None:
     return None
 
 
+def _growth(size: int | None, found: Item, host: Host) -> Gap:
+    """A store rounds a volume up to whole clusters, with any header that it has."""
+    unit = max(host.items[store_of(found.name)].settings["cluster_size"], MIB)
+    header = (found.facts.get("encryption") or {}).get("header_bytes", 0)
+    if not size or size <= found.settings["size"] <= round_up(size + header, unit) - header:
+        return Gap([], "update")
+    if size < found.settings["size"]:
+        return no_shrinking(found)
+    if found.facts["is_read_only"]:
+        return Gap(["size"], "refuse", "it is read-only, and cannot grow; leave its size out")
+    return Gap(["size"], "update")
+
+
+def _relabel(client: Client, item: Item) -> None:
+    """Its snapshots follow, so that they stay with its tenant, unless they declare their own."""
+    volumes = client.bdev_lvol_get_lvols(store_of(item.name).name)
+    declared: Items = item.facts["declared"]
+    for own in (volume for volume in volumes if volume["alias"] == item.name):
+        changes = _labels.changes(item.settings["labels"], own)
+        for volume in volumes:
+            entry, of = declared.get(Key("volume", volume["alias"])), volume["snapshot_of"]
+            has_its_own = entry and entry.settings["labels"] is not None
+            if of and of["uuid"] == own["uuid"] and not has_its_own:
+                client.bdev_lvol_set_labels(volume["uuid"], changes)
+        # Last, so that the next run repeats all of this after a failure.
+        client.bdev_lvol_set_labels(own["uuid"], changes)
+
+
 class Volumes(Storage):
     section = "volumes"
-    is_stored = True
+    is_stored = holds_data = True
     renaming = "in place"
     fields: ClassVar[Fields] = FIELDS
 
@@ -76,9 +107,11 @@ class Volumes(Storage):
             name, store = host.renamed(volume["alias"]), store_of(volume["alias"]).name
             if not (pool := host.items.get(store_of(name))):
                 continue
-            settings = {"size": volume["size"], "thin": volume["is_thin_provisioned"]}
+            settings: Settings = {"size": volume["size"], "thin": volume["is_thin_provisioned"]}
             settings["block_size"] = volume.get("block_size", pool.facts.get("block_size"))
             facts: Settings = dict(volume)
+            settings |= {"uuid": volume["uuid"], "labels": _labels.read(volume)}
+            settings |= _encrypted.read(facts)
             base, of = facts["base_snapshot"], facts.get("snapshot_of")
             facts["parent"] = base and host.renamed(f"{store}/{base}")
             facts["taken_of"] = of and of["name"] and host.name_of(of["uuid"])
@@ -90,7 +123,8 @@ class Volumes(Storage):
 
     def normalised(self, item: Item, host: Host) -> Item:
         if found := host.items.get(item.key):
-            return replace(item, facts={"source": found.facts.get("source")})
+            facts = {"source": found.facts.get("source"), "declared": host.declared}
+            return replace(item, facts=facts)
         return item
 
     def described(self, item: Item, items: Items) -> Settings | str:
@@ -98,6 +132,7 @@ class Volumes(Storage):
             return item.settings
         if item.facts["is_importing"]:
             return "its import has not ended"
+        item = item.having(allow_discards=item.settings.get("allow_discards") or None)
         origin, is_frozen = _origin(item, items), item.facts["is_read_only"]
         has_own_data = item.facts["parent"] or item.facts["num_allocated_clusters"]
         if is_frozen and (has_own_data or item.facts.get("snapshot_of") or not item.source):
@@ -111,8 +146,6 @@ class Volumes(Storage):
 
     def gap(self, wanted: Item, found: Item, host: Host) -> Gap:
         """Its origin is not compared: snapshots, rollbacks and inflating change that."""
-        size = wanted.settings["size"]
-        cluster = host.items[store_of(found.name)].settings["cluster_size"]
         if found.facts["is_importing"] and wanted.settings["image"]:
             return Gap(["image"], "update")
         if found.facts["is_importing"]:
@@ -123,13 +156,14 @@ class Volumes(Storage):
         if wanted.settings["readonly"] and not found.facts["is_read_only"]:
             reason = "it is writable; run `ringway volume freeze`, or leave readonly out"
             return Gap(["readonly"], "refuse", reason)
-        if not size or size <= found.settings["size"] <= round_up(size, max(cluster, MIB)):
-            return Gap([], "update")
-        if size < found.settings["size"]:
-            return no_shrinking(found)
-        if found.facts["is_read_only"]:
-            return Gap(["size"], "refuse", "it is read-only, and cannot grow; leave its size out")
-        return Gap(["size"], "update")
+        if wanted.settings["uuid"] not in (None, uuid := found.settings["uuid"]):
+            return Gap(["uuid"], "refuse", f"its UUID is {uuid}, which cannot change; declare that")
+        if wanted.settings["key_file"] and "key_file" not in found.settings:
+            reason = "it is not encrypted; declare a new volume with a key_file, as a clone of a "
+            return Gap(["key_file"], "refuse", reason + "snapshot of this one")
+        growth = _growth(wanted.settings["size"], found, host)
+        live = [key for key in self.differing(wanted, found) if key in _LIVE]
+        return growth if growth.remedy == "refuse" else Gap(growth.keys + live, "update")
 
     def lapse(self, item: Item, host: Host) -> str | None:
         """Snapshots come and go by schedule, which must not stop a file from being applied."""
@@ -152,6 +186,9 @@ class Volumes(Storage):
         if "image" in keys:
             # The import replaces what an interrupted one has left.
             _origins.import_volume(client, item)
+        if "labels" in keys:
+            _relabel(client, item)
+        _encrypted.update(client, item, keys)
         if "size" in keys:
             with growing(client, item.name):
                 client.bdev_lvol_resize(item.name, _origins.mebibytes(item.settings["size"]))
