@@ -98,10 +98,18 @@ static void close_account(struct account *account)
     closed_count++;
 }
 
+/* NULL for a SCSI controller. An encrypted volume is served through a layer that stands for it. */
+static const struct bdev *bdev_of(const struct vhost_controller *controller)
+{
+    const struct bdev *bdev = controller->ops == &vhost_blk_ops ? blk_of(controller)->bdev : NULL;
+
+    return bdev ? bdev_shown(bdev) : NULL;
+}
+
 /* A blk disk is also billed by its volume's labels, as far as there is room beside its own. */
 static struct labels labels_of(const struct vhost_controller *controller)
 {
-    const struct bdev *bdev = controller->ops == &vhost_blk_ops ? blk_of(controller)->bdev : NULL;
+    const struct bdev *bdev = bdev_of(controller);
     struct labels labels = controller->labels;
     struct label label, own;
 
@@ -193,7 +201,7 @@ void usage_relabel_users(const struct bdev *bdev)
     struct vhost_controller *controller;
 
     TAILQ_FOREACH (controller, &vhost_controllers, link)
-        if (controller->ops == &vhost_blk_ops && blk_of(controller)->bdev == bdev)
+        if (bdev_of(controller) == bdev)
             usage_relabel(controller);
 }
 

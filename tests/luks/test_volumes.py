@@ -75,6 +75,15 @@ def test_snapshots_clones_and_rollback(vault):
     assert not has_plaintext(vault.drive, monday)
 
 
+def test_it_is_billed_by_its_labels(vault):
+    vault.create("vm", "4M", "--disk", "vm")
+    vault.rig.rpc("bdev_lvol_set_labels", name="pool/vm", labels={"tenant": "acme"})
+    vault.rig.connect("vm").write(0, bytes(8 * KIB))
+    vault.client.vhost_save_usage()
+    (account,) = vault.client.vhost_get_usage()
+    assert (account["labels"], account["bytes_written"]) == ({"tenant": "acme"}, 8 * KIB)
+
+
 def test_as_a_lun(vault):
     vault.create()
     scsi = ScsiRig(vault.rig)

@@ -15,6 +15,8 @@ from support.waiting import wait_until
 
 
 def test_there_and_back(hosts):
+    serial = hosts.home.rig.controller("vm0")["backend_specific"]["block"]["serial"]
+    hosts.home.client.vhost_controller_set_labels("vm0", {"vm": "web"})
     hosts.home.rig.rpc("bdev_set_qos_limit", name="pool/vm0", rw_ios_per_sec=50000)
     hosts.home.client.bdev_lvol_snapshot("pool/vm1", "left")
     hosts.home.client.bdev_lvol_delete("pool/left")
@@ -39,6 +41,22 @@ def test_there_and_back(hosts):
         after = hosts.home.rig.describe("pool/vm0")
         for key in "uuid", "num_blocks", "assigned_rate_limits", "claimed_by":
             assert after[key] == before[key]
+        disk = hosts.home.rig.controller("vm0")
+        assert (disk["backend_specific"]["block"]["serial"], disk["labels"]) == (
+            serial,
+            {"vm": "web"},
+        )
+
+
+def test_a_disk_keeps_a_serial_that_the_other_host_has_too(hosts):
+    serial = hosts.home.rig.controller("vm0")["backend_specific"]["block"]["serial"]
+    hosts.away.rig.serve("twin", serial=serial)
+    with hosts.migrate() as command:
+        hosts.wait_for_qemu(command)
+        hosts.switch()
+        hosts.monitor.status = "completed"
+        command.wait(0)
+    assert hosts.guests[0].disk.run(Op.GET_ID, read=20).data == serial.encode()
 
 
 def test_a_volume_that_is_leaving_takes_no_write_alone(hosts):

@@ -8,6 +8,7 @@ from python.metrics import Metrics, promtool
 from scsi.rig import ScsiRig
 from support.blk import IOERR, Op
 from support.rig import INVALID_PARAMS, refused
+from support.waiting import wait_until
 
 KIB4 = bytes(4096)
 
@@ -73,6 +74,14 @@ def test_a_figure_that_was_reported_never_falls(op):
     assert 9 <= reported <= kept <= 10
     write(op, "vm0", 7)
     assert rows(op) == {"web": kept + 7}
+
+
+def test_traffic_is_saved_unasked(op):
+    op.rig.serve()
+    write(op, "vm0", 3)
+    wait_until(lambda: writes(op) == [("vm0", 3, False)], "the next save")
+    op.rig.crash()
+    assert writes(op) == [("vm0", 3, False)]
 
 
 def test_a_missing_disk_keeps_its_account_until_it_is_given_up(op):
