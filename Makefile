@@ -65,7 +65,7 @@ $(BUILD)/ringwayd $(BUILD)/ringwayd-dpdk: $(TARGET) $(VHOST) $(CORE)
 
 $(BUILD)/ringway-perf: $(filter-out $(call objects,perf/fio),$(call objects,perf)) $(CORE)
 	@echo "  LD  $@"
-	@$(LINK) $(CORE_LIBS)
+	@$(LINK) -ljansson $(CORE_LIBS)
 
 # The daemon with the RPC methods of tests/daemon/, which inject faults.
 $(BUILD)/ringwayd-test $(BUILD)/ringwayd-test-dpdk: $(call objects,tests/daemon tests/nvme/sim) \
@@ -117,7 +117,7 @@ $(VENV)/.ready: python/pyproject.toml tests/requirements.txt
 demo: ## Boot a QEMU guest on a Ringway disk and verify I/O in it
 	@scripts/install-packages build guest
 	@$(MAKE) --no-print-directory -j$(JOBS) all
-	@PYTHONPATH=python:qemu python3 -m ringway_vm.demo
+	@PYTHONPATH=python python3 -m ringway_vm.demo
 
 test: ## Run the C unit tests and pytest, with real guests and sanitizers
 	@scripts/install-packages build guest test

@@ -63,7 +63,7 @@ struct reactor {
     bool stopping, awaits_silent_device;
     uint64_t start_ticks, busy_ticks;
     uint64_t guest_ticks; /* atomic: when it last answered a guest, or 0 */
-    /* For bdev/core/io.c. Every request touches it, and here that takes no look-up. */
+    /* For bdev/core/request.h. Every request touches it, and here that takes no look-up. */
     uint64_t bdev_state[8] CACHE_ALIGNED;
 
     /* Shared with senders. */

@@ -13,7 +13,7 @@ DEB_VERSION ?= $(VERSION)$(shell TZ=UTC git log -1 --format=+%cd --date=format-l
 STAGE := $(BUILD)/stage
 # DPDK=1 adds ringwayd-dpdk, to the installation or as a package of its own.
 DPDK ?=
-PYTHON_FILES := $(shell find python/pyproject.toml python/ringway -type f ! -name '*.pyc')
+PYTHON_FILES := $(shell find python/pyproject.toml python/ringway python/ringway_vm -type f ! -name '*.pyc')
 STAGED_PYTHON := PYTHONPATH=$(STAGE)/python $(PYTHON) -B
 COMPLETIONS := $(addprefix $(STAGE)/completion.,bash zsh fish)
 MANUALS := $(addprefix $(STAGE)/,ringway.1 ringway-perf.1 ringwayd.8)
@@ -36,7 +36,8 @@ install-files: install-build
 	install -Dm755 -t '$(DESTDIR)$(PREFIX)/sbin' $(DAEMONS)
 	install -Dm755 -t '$(DESTDIR)$(PREFIX)/bin' $(BUILD)/ringway-perf
 	@# Verbs are found by their files, so none of an older release may stay.
-	rm -rf '$(DESTDIR)$(PYTHONDIR)'/ringway '$(DESTDIR)$(PYTHONDIR)'/ringway-*.dist-info
+	rm -rf '$(DESTDIR)$(PYTHONDIR)'/ringway '$(DESTDIR)$(PYTHONDIR)'/ringway_vm \
+		'$(DESTDIR)$(PYTHONDIR)'/ringway-*.dist-info
 	install -d '$(DESTDIR)$(PYTHONDIR)'
 	umask 022 && cp -r --no-preserve=mode $(STAGE)/python/* '$(DESTDIR)$(PYTHONDIR)'
 	$(call install_filled,755,launcher,bin/ringway)

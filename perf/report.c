@@ -1,7 +1,9 @@
 #include "perf/report.h"
 
 #include <inttypes.h>
+#include <jansson.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/clock.h"
 
@@ -125,94 +127,100 @@ void report_text(const struct run *run)
         print_disk_rows(run);
 }
 
-static const char *json_bool(bool value)
+/* JSON has only Unicode, and a path can be any bytes. */
+static json_t *name_to_json(const char *name)
 {
-    return value ? "true" : "false";
+    json_t *text = json_string(name);
+
+    if (text)
+        return text;
+
+    char *ascii = must_strdup(name);
+    for (char *c = ascii; *c; c++)
+        if (*c & 0x80)
+            *c = '?';
+    text = json_string(ascii);
+    free(ascii);
+    return text;
 }
 
-static void print_json_string(const char *text)
+static json_t *settings_to_json(const struct options *options)
 {
-    putchar('"');
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        if (*c < ' ' || *c == '"' || *c == '\\')
-            printf("\\u%04x", *c);
-        else
-            putchar(*c);
-    }
-    putchar('"');
-}
+    json_t *settings =
+        json_pack("{sI sI sf sf sb sb sI}", "depth", (json_int_t)options->depth, "block_size",
+                  (json_int_t)options->block_bytes, "read_percent", options->read_percent,
+                  "flush_percent", options->flush_percent, "sequential", options->sequential,
+                  "verify", options->verify, "seed", (json_int_t)options->seed);
 
-static void print_json_settings(const struct options *options)
-{
-    printf("\"depth\": %" PRIu64 ", \"block_size\": %" PRIu64 ", \"read_percent\": %g, "
-           "\"flush_percent\": %g, \"sequential\": %s, \"verify\": %s, \"seed\": %" PRIu64,
-           options->depth, options->block_bytes, options->read_percent, options->flush_percent,
-           json_bool(options->sequential), json_bool(options->verify), options->seed);
     if (options->command == COMMAND_VHOST)
-        printf(", \"queues\": %" PRIu64 ", \"ring_size\": %" PRIu64 ", \"packed\": %s, "
-               "\"indirect\": %s, \"polled\": %s",
-               options->queues, options->ring_size, json_bool(options->packed),
-               json_bool(!options->no_indirect), json_bool(!options->interrupts));
+        json_object_update_new(settings,
+                               json_pack("{sI sI sb sb sb}", "queues", (json_int_t)options->queues,
+                                         "ring_size", (json_int_t)options->ring_size, "packed",
+                                         options->packed, "indirect", !options->no_indirect,
+                                         "polled", !options->interrupts));
+    return settings;
 }
 
-static void print_json_result(const struct run *run, const struct disk_result *disk)
+/* Adds a disk's figures to `result`, and returns that. */
+static json_t *with_figures(json_t *result, const struct run *run, const struct disk_result *disk)
 {
     const struct stats *stats = &disk->stats;
     struct figures figures = figures_of(run, stats);
+    json_t *latency = json_pack("{sf}", "mean", figures.mean_us);
 
-    printf("\"ios\": %" PRIu64 ", \"reads\": %" PRIu64 ", \"writes\": %" PRIu64
-           ", \"flushes\": %" PRIu64 ", \"bytes_read\": %" PRIu64 ", \"bytes_written\": %" PRIu64
-           ", \"blocks_read_back\": %" PRIu64 ", \"iops\": %.1f, \"mib_per_second\": %.3f",
-           figures.ios, stats->ios[IO_READ], stats->ios[IO_WRITE], stats->ios[IO_FLUSH],
-           figures.bytes_read, figures.bytes_written, disk->blocks_read_back, figures.iops,
-           figures.mib_per_second);
+    json_object_update_new(result,
+                           json_pack("{sI sI sI sI sI sI sI sf sf}", "ios", (json_int_t)figures.ios,
+                                     "reads", (json_int_t)stats->ios[IO_READ], "writes",
+                                     (json_int_t)stats->ios[IO_WRITE], "flushes",
+                                     (json_int_t)stats->ios[IO_FLUSH], "bytes_read",
+                                     (json_int_t)figures.bytes_read, "bytes_written",
+                                     (json_int_t)figures.bytes_written, "blocks_read_back",
+                                     (json_int_t)disk->blocks_read_back, "iops", figures.iops,
+                                     "mib_per_second", figures.mib_per_second));
     if (run->options->command == COMMAND_VHOST)
-        printf(", \"kicks\": %" PRIu64 ", \"interrupts\": %" PRIu64
-               ", \"event_idx\": %s, \"inflight\": %s",
-               stats->kicks, stats->interrupts, json_bool(disk->event_idx),
-               json_bool(disk->inflight));
-    printf(", \"latency_us\": {\"mean\": %.3f", figures.mean_us);
+        json_object_update_new(result,
+                               json_pack("{sI sI sb sb}", "kicks", (json_int_t)stats->kicks,
+                                         "interrupts", (json_int_t)stats->interrupts, "event_idx",
+                                         disk->event_idx, "inflight", disk->inflight));
     for (unsigned i = 0; i < ARRAY_SIZE(percentiles); i++)
-        printf(", \"%s\": %.3f", percentiles[i].name, figures.percentile_us[i]);
-    printf(", \"max\": %.3f}", figures.max_us);
+        json_object_set_new(latency, percentiles[i].name, json_real(figures.percentile_us[i]));
+    json_object_set_new(latency, "max", json_real(figures.max_us));
+    json_object_set_new(result, "latency_us", latency);
+    return result;
 }
 
-static void print_json_histogram(const struct histogram *histogram)
+static json_t *histogram_to_json(const struct histogram *histogram)
 {
-    const char *separator = "";
+    json_t *list = json_array();
 
-    for (unsigned bucket = 0; bucket < HISTOGRAM_BUCKETS; bucket++) {
-        if (!histogram->buckets[bucket])
-            continue;
-        printf("%s[%.4f, %" PRIu64 "]", separator, microseconds(histogram_bucket_start(bucket)),
-               histogram->buckets[bucket]);
-        separator = ", ";
-    }
+    for (unsigned bucket = 0; bucket < HISTOGRAM_BUCKETS; bucket++)
+        if (histogram->buckets[bucket])
+            json_array_append_new(list,
+                                  json_pack("[f I]", microseconds(histogram_bucket_start(bucket)),
+                                            (json_int_t)histogram->buckets[bucket]));
+    return list;
 }
 
 void report_json(const struct run *run)
 {
+    json_t *disks = json_array();
     struct disk_result total;
 
     sum_disks(run, &total);
-    printf("{\n  \"command\": \"%s\",\n  \"settings\": {", run->options->command_name);
-    print_json_settings(run->options);
-    printf("},\n  \"seconds\": %.6f,\n  \"cpu_seconds\": %.6f,\n  \"interrupted\": %s,\n",
-           run->seconds, run->cpu_seconds, json_bool(run->interrupted));
-    printf("  \"warmup_ios\": %" PRIu64 ",\n", run->warmup_ios);
-    if (run->options->watched_pid)
-        printf("  \"watched_cpu_seconds\": %.6f,\n", run->watched_cpu_seconds);
-    printf("  \"total\": {");
-    print_json_result(run, &total);
-    printf("},\n  \"latency_histogram_us\": [");
-    print_json_histogram(&total.stats.latency_ticks);
-    printf("],\n  \"disks\": [\n");
-    for (unsigned i = 0; i < run->disk_count; i++) {
-        printf("    {\"name\": ");
-        print_json_string(run->disks[i].name);
-        printf(", ");
-        print_json_result(run, &run->disks[i]);
-        printf("}%s\n", i + 1 < run->disk_count ? "," : "");
-    }
-    printf("  ]\n}\n");
+    for (const struct disk_result *disk = run->disks; disk < run->disks + run->disk_count; disk++)
+        json_array_append_new(
+            disks, with_figures(json_pack("{so}", "name", name_to_json(disk->name)), run, disk));
+
+    json_t *report =
+        json_pack("{ss so sf sf sb sI so* so so so}", "command", run->options->command_name,
+                  "settings", settings_to_json(run->options), "seconds", run->seconds,
+                  "cpu_seconds", run->cpu_seconds, "interrupted", run->interrupted, "warmup_ios",
+                  (json_int_t)run->warmup_ios, "watched_cpu_seconds",
+                  run->options->watched_pid ? json_real(run->watched_cpu_seconds) : NULL, "total",
+                  with_figures(json_object(), run, &total), "latency_histogram_us",
+                  histogram_to_json(&total.stats.latency_ticks), "disks", disks);
+    ASSERT(report);
+    json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(10));
+    putchar('\n');
+    json_decref(report);
 }

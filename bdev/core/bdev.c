@@ -15,7 +15,6 @@
 #define BLOCK_SIZE_MIN 512
 #define BLOCK_SIZE_MAX 65536
 
-struct bdev_list bdevs = TAILQ_HEAD_INITIALIZER(bdevs);
 struct bdev_observer bdev_observer;
 static unsigned bdev_count;
 static struct bdev_module *modules;

@@ -10,7 +10,7 @@
  */
 #pragma once
 
-#include "bdev/core/io.h"
+#include "bdev/core/request.h"
 
 /* How often to ask bdev_is_stuck(), while waiting for requests to end. */
 #define BDEV_STUCK_CHECK_NS 10000000

@@ -4,6 +4,8 @@
 
 #include "base/control.h"
 #include "base/ties.h"
+#include "bdev/core/health.h"
+#include "bdev/core/io.h"
 
 /* The edges that are no layer's base. Most daemons have none. */
 static LIST_HEAD(, bdev_edge) joins;

@@ -7,10 +7,7 @@
  */
 #pragma once
 
-#include "bdev/core/bdev.h"
-
-#define bdev_foreach_child(edge, bdev) TAILQ_FOREACH (edge, &(bdev)->children, child_link)
-#define bdev_foreach_parent(edge, bdev) TAILQ_FOREACH (edge, &(bdev)->parents, parent_link)
+#include "bdev/core/device.h"
 
 /* Whether `bdev` is `lower`, or is built on it. */
 bool bdev_is_on(const struct bdev *bdev, const struct bdev *lower);

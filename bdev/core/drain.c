@@ -4,19 +4,11 @@
 
 #include "base/clock.h"
 #include "base/control.h"
-#include "bdev/core/cancel.h"
 #include "bdev/core/children.h"
 #include "bdev/core/qos.h"
 
 #define POLL_US_MIN 20
 #define POLL_US_MAX 2000
-
-/* One reactor's view of a bdev that is drained or has a filter. */
-struct bdev_diversion {
-    bool drained;
-    struct bdev_filter *filter;
-    struct bdev_backlog held;
-} CACHE_ALIGNED;
 
 /* What the control thread asks of each reactor. */
 struct order {
@@ -33,29 +25,10 @@ struct hurried {
 
 static const bool forced = true;
 
-static struct bdev_diversion *diversion_of(const struct bdev *bdev)
-{
-    return &bdev->diversions[reactor_self->index];
-}
-
 static void on_each_reactor(void (*function)(void *), struct order *order)
 {
     for (unsigned i = 0; i < reactor_count; i++)
         reactor_call(reactors[i], function, order);
-}
-
-void bdev_divert(struct bdev *bdev, struct bdev_io *io)
-{
-    struct bdev_diversion *diversion = diversion_of(bdev);
-
-    if (diversion->drained) {
-        io->released_ticks = UINT64_MAX;
-        bdev_backlog_push(&diversion->held, io);
-    } else if (diversion->filter) {
-        diversion->filter->submit(diversion->filter, io);
-    } else {
-        bdev_pass(bdev, io);
-    }
 }
 
 static bool is_frame_of(const struct bdev_frame *frame, const struct bdev *bdev)

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "bdev/core/bdev.h"
+#include "bdev/core/diversion.h"
 
 /*
  * Holds new requests back, the daemon's own too, and waits for those in flight, with the lock given
@@ -19,21 +20,10 @@ int bdev_drain_all(struct bdev *const *group, unsigned count, uint64_t timeout_n
                    struct error *error);
 void bdev_resume(struct bdev *bdev);
 
-struct bdev_filter {
-    /*
-     * On a reactor. Gets each request after its range check and its rate limits, and before the
-     * splitter. It ends in bdev_complete() or bdev_pass(), now or later, and may use one frame
-     * (bdev_on_return()). To other bdevs it sends child requests only (bdev/core/pool.h).
-     */
-    void (*submit)(struct bdev_filter *filter, struct bdev_io *io);
-};
-
 /* The bdev is drained. NULL takes the filter off, which may then be freed. */
 void bdev_set_filter(struct bdev *bdev, struct bdev_filter *filter);
 /* Takes off a filter that holds no request and passes all on. It needs no drain, and no claim. */
 void bdev_clear_filter(struct bdev *bdev);
-/* On a reactor, for a filter: passes a request on to the bdev itself. */
-void bdev_pass(struct bdev *bdev, struct bdev_io *io);
 
 /* Whether bdev_replace() would work: `successor` is unused and like `old`, whose users can follow.
  */
@@ -44,6 +34,3 @@ int bdev_check_replace(const struct bdev *old, const struct bdev *successor, str
  * unused, with no filter. It never gives the lock up.
  */
 void bdev_replace(struct bdev *old, struct bdev *successor);
-
-/* For bdev/. On a reactor: takes a request that has passed the limits of a `diverted` bdev. */
-void bdev_divert(struct bdev *bdev, struct bdev_io *io);

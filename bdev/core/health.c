@@ -8,7 +8,8 @@
 #include "base/clock.h"
 #include "base/events.h"
 #include "base/log.h"
-#include "bdev/core/children.h"
+#include "bdev/core/device.h"
+#include "bdev/core/stats.h"
 
 #define PERIOD_NS NS_PER_S
 #define SLOW_S 1

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/name.h"
-#include "bdev/core/io.h"
+#include "bdev/core/request.h"
 
 #define BDEV_HUNG_S 10
 

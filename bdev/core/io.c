@@ -3,11 +3,10 @@
 
 #include <stdlib.h>
 
-#include "bdev/core/drain.h"
 #include "bdev/core/pool.h"
 #include "bdev/core/qos/gate.h"
-#include "bdev/core/qos/share.h"
 #include "bdev/core/splitter.h"
+#include "bdev/core/stats.h"
 
 #define RELAY_SLOTS 256
 
@@ -21,96 +20,6 @@ struct relayed {
     struct bdev_io io;
     struct bdev_pool *pool;
 };
-
-/* A reactor's `bdev_state`. */
-struct local {
-    struct bdev_link flight; /* first, for bdev_flight() */
-    /*
-     * Ended requests wait here for the completion phase. So a callback never runs inside a submit,
-     * and one reading of the clock serves a batch.
-     */
-    struct bdev_io *first_ended, **last_link;
-    struct poller poller;
-};
-
-_Static_assert(sizeof(struct local) <= sizeof(reactor_self->bdev_state), "bdev_state is too small");
-
-static ALWAYS_INLINE struct local *local_of(struct reactor *reactor)
-{
-    return (struct local *)reactor->bdev_state;
-}
-
-bool bdev_io_any_in_flight(unsigned reactor_index)
-{
-    const struct bdev_link *head = &local_of(reactors[reactor_index])->flight;
-
-    return load_relaxed(&head->next) != head;
-}
-
-const char *bdev_op_name(enum bdev_op op)
-{
-    static const char *const names[BDEV_OPS] = {"read", "write", "flush", "discard",
-                                                "write_zeroes"};
-
-    return names[op];
-}
-
-void bdev_complete(struct bdev_io *io, int status)
-{
-    struct local *local = local_of(reactor_self);
-
-    io->status = status;
-    io->next = NULL;
-    *local->last_link = io;
-    local->last_link = &io->next;
-}
-
-void bdev_complete_cancelled(struct bdev_io *io)
-{
-    /* It no longer waits at any door, and so counts as in flight until it has gone back up. */
-    io->released_ticks = 0;
-    bdev_complete(io, -ECANCELED);
-}
-
-static ALWAYS_INLINE void admit(struct bdev *bdev, struct bdev_io *io)
-{
-    if (bdev->has_limits && unlikely(!splitter_fits(bdev, io)))
-        splitter_submit(bdev, io);
-    else
-        bdev->ops->submit(bdev, io);
-}
-
-void bdev_pass(struct bdev *bdev, struct bdev_io *io)
-{
-    admit(bdev, io);
-}
-
-/*
- * A volume's request passes the limits of all bdevs under it before its cluster is looked up. A
- * store waits for the requests that it has passed down, so no limit may hold those back.
- */
-static __attribute__((noinline)) void pay(struct bdev *bdev, const struct bdev *next,
-                                          struct bdev_io *io)
-{
-    for (; next; next = bdev->on_volume ? load_acquire(&next->base) : NULL) {
-        struct bdev_qos *qos = load_acquire(&next->qos);
-
-        if (qos) {
-            gate_submit(&qos->gates[reactor_self->index], bdev, io);
-            return;
-        }
-    }
-    io->paid |= bdev->on_volume;
-    if (unlikely(load_acquire(&bdev->diverted)))
-        bdev_divert(bdev, io);
-    else if (io->depth > 1 || !io->is_whole || !bdev->shares_drive || share_admit(bdev, io))
-        admit(bdev, io);
-}
-
-void bdev_io_admitted(struct bdev *bdev, const struct bdev *passed, struct bdev_io *io)
-{
-    pay(bdev, bdev->on_volume ? load_acquire(&passed->base) : NULL, io);
-}
 
 static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io, unsigned depth)
 {
@@ -127,9 +36,9 @@ static ALWAYS_INLINE void enter(struct bdev *bdev, struct bdev_io *io, unsigned 
     else if (unlikely(io->length == 0) && io->op != BDEV_FLUSH)
         bdev_complete(io, 0);
     else if (likely(!load_relaxed(&bdev->qos) && !load_relaxed(&bdev->off_quick_path)))
-        admit(bdev, io);
+        splitter_admit(bdev, io);
     else
-        pay(bdev, io->paid ? NULL : bdev, io);
+        gates_pass(bdev, io->paid ? NULL : bdev, io);
 }
 
 void bdev_submit(struct bdev *bdev, struct bdev_io *io)
@@ -139,13 +48,6 @@ void bdev_submit(struct bdev *bdev, struct bdev_io *io)
     io->is_whole = true;
     bdev_io_take_off(io);
     enter(bdev, io, 0);
-}
-
-bool bdev_child_mark(struct bdev_io *child, void *parent)
-{
-    if (parent && child->op == BDEV_WRITE_ZEROES)
-        ((struct bdev_io *)parent)->zeros_written += child->zeros_written;
-    return true;
 }
 
 void bdev_submit_child(struct bdev *bdev, struct bdev_io *child)
@@ -238,7 +140,7 @@ static ALWAYS_INLINE void unwind(struct bdev_io *io, const struct bdev_latency *
 
 static unsigned run_completions(struct poller *poller)
 {
-    struct local *local = container_of(poller, struct local, poller);
+    struct bdev_local *local = container_of(poller, struct bdev_local, poller);
     struct bdev_io *io = local->first_ended;
     unsigned count = 0;
 
@@ -265,12 +167,12 @@ static unsigned run_completions(struct poller *poller)
 
 static uint64_t prepare_sleep(struct poller *poller)
 {
-    return local_of(reactor_self)->first_ended ? 0 : SLEEP_FOREVER;
+    return bdev_local_of(reactor_self)->first_ended ? 0 : SLEEP_FOREVER;
 }
 
 static void start_here(void *unused)
 {
-    struct local *local = local_of(reactor_self);
+    struct bdev_local *local = bdev_local_of(reactor_self);
 
     local->poller = (struct poller){.poll = run_completions, .prepare_sleep = prepare_sleep};
     local->last_link = &local->first_ended;
@@ -280,7 +182,7 @@ static void start_here(void *unused)
 
 static void stop_here(void *unused)
 {
-    struct local *local = local_of(reactor_self);
+    struct bdev_local *local = bdev_local_of(reactor_self);
 
     ASSERT(!local->first_ended);
     reactor_remove_poller(reactor_self, &local->poller);

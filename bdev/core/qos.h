@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "bdev/core/bdev.h"
+#include "bdev/core/device.h"
 
 #define QOS_IOPS_MAX 1000000000ULL
 #define QOS_BYTES_MAX (1000000 * MIB)

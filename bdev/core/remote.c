@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "base/iov.h"
-#include "bdev/core/bdev.h"
+#include "bdev/core/device.h"
 
 #define CHANNEL_SLOTS 128
 #define SLOT_BYTES (256 * KIB)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "bdev/core/bdev.h"
+#include "bdev/core/device.h"
 
 /* With the control lock. */
 void splitter_start(void);
@@ -24,4 +24,13 @@ static ALWAYS_INLINE bool splitter_fits(const struct bdev *bdev, const struct bd
     /* Within a boundary, the first and last bytes differ only in lower bits. 0 masks out all. */
     return io->length <= bdev->limits.max_transfer_bytes &&
            !((io->offset ^ (io->offset + io->length - 1)) & -(uint64_t)bdev->limits.boundary_bytes);
+}
+
+/* Gives a request to the bdev itself, in pieces if need be. */
+static ALWAYS_INLINE void splitter_admit(struct bdev *bdev, struct bdev_io *io)
+{
+    if (bdev->has_limits && unlikely(!splitter_fits(bdev, io)))
+        splitter_submit(bdev, io);
+    else
+        bdev->ops->submit(bdev, io);
 }

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "bdev/core/bdev.h"
+#include "bdev/core/device.h"
 
 struct collection {
     struct bdev_stats *part, *sum;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/histogram.h"
-#include "bdev/core/io.h"
+#include "bdev/core/request.h"
 
 /* Requests that failed count in `errors` alone. */
 struct bdev_counters {

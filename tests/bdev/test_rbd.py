@@ -129,16 +129,3 @@ def test_a_host_without_the_libraries_runs_all_else(start_rig, silent, tmp_path)
     needed = subprocess.run(["ldd", rig.daemon.program], capture_output=True, text=True, check=True)
     assert "librbd" not in needed.stdout
     assert "librados" not in needed.stdout
-
-
-def test_a_build_without_the_headers_says_so(start_rig, silent, tmp_path):
-    """It is linked from the test build's objects, but for those of bdev/backends/rbd/."""
-    objects = ROOT / "build" / "asan" / "obj"
-    subprocess.run(["cp", "-a", objects, tmp_path], check=True)
-    for stale in (tmp_path / "obj" / "bdev" / "rbd").iterdir():
-        stale.unlink()
-    flags = "CFLAGS=-fsanitize=address,undefined", "CPPFLAGS=-DHAVE_RBD=0", "WERROR=-Werror"
-    program = tmp_path / "ringwayd-test"
-    subprocess.run(["make", "-sC", ROOT, f"BUILD={tmp_path}", *flags, program], check=True)
-    with refused(ENOTSUP, "install librbd-dev"):
-        start_rig(program=program).rpc("bdev_rbd_create", **silent)

@@ -159,8 +159,9 @@ def test_programs_of_a_checkout_and_of_an_installation(tmp_path, monkeypatch):
 
 
 def test_what_is_not_installed_is_named(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ringway_vm.accelerator", None)
-    with pytest.raises(CannotRunError, match="run from a checkout"):
-        guests.accelerator()
+    with monkeypatch.context() as patch:
+        patch.setattr(host, "which", lambda name: None)
+        with pytest.raises(CannotRunError, match="qemu-system-x86_64 is not installed"):
+            guests.accelerator()
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert "the report needs jinja2" in refusal(folder)

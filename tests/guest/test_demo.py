@@ -19,7 +19,7 @@ def scratch():
 
 
 def run_demo(scratch, *args):
-    env = os.environ | {"PYTHONPATH": "python:qemu", "TMPDIR": str(scratch)}
+    env = os.environ | {"PYTHONPATH": "python", "TMPDIR": str(scratch)}
     command = ["timeout", "280", sys.executable, "-m", "ringway_vm.demo", *args]
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
 

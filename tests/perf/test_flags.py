@@ -57,3 +57,12 @@ def test_bad_flags_are_refused(line, message):
 )
 def test_what_cannot_run_is_explained(tmp_path, line, message):
     assert message in tool.failure(*(word.format(folder=tmp_path) for word in line.split()))
+
+
+@pytest.mark.parametrize(("name", "shown"), [('é "\\', 'é "\\'), ("caf\udce9", "caf?")])
+def test_any_socket_path_gives_valid_json(rig, name, shown):
+    rig.rpc("bdev_null_create", name="null", num_blocks=2048, block_size=512)
+    rig.rpc("vhost_create_blk_controller", ctrlr="disk", dev_name="null")
+    (link := rig.daemon.dir / name).symlink_to(rig.daemon.socket("disk"))
+    (disk,) = tool.result("vhost", "--time=0.01", "--warmup=0", link)["disks"]
+    assert disk["name"] == str(link.with_name(shown))

@@ -10,7 +10,6 @@
 #include "vhost/ring/interrupt.h"
 #include "vhost/ring/placement.h"
 #include "vhost/ring/poller.h"
-#include "vhost/session/cut_off.h"
 
 #define STOP_WARNING_NS (5 * NS_PER_S)
 
@@ -174,11 +173,43 @@ bool vhost_queue_await_stop(struct vhost_queue *queue, uint64_t timeout_ns)
     return false;
 }
 
+/* Once a queue has stopped. It moves the ring's position back, too. */
+static void put_back_unanswered(struct vhost_queue *queue)
+{
+    struct ring_setup setup = queue->setup.ring;
+    struct error error;
+    struct ring ring;
+
+    if (!(queue->cut_off || queue->puts_back) || queue->broken)
+        return;
+    /* The record lists what was taken and not answered, just as after a crash. */
+    setup.record = setup.record ?: queue->ring.own_record;
+    setup.reseed = false;
+    if (ring_open(&ring, &setup, &error) < 0) {
+        vhost_queue_break(queue, error.text);
+        return;
+    }
+    if (ring.recovered_count && queue->cut_off)
+        log_limited(LOG_LEVEL_WARNING,
+                    "controller '%s', queue %u: its storage does not answer, so it stops with %u "
+                    "requests put back into its ring",
+                    queue->setup.controller_name, queue->setup.index, ring.recovered_count);
+    ring_call(put_back, &ring);
+    queue->ring.position = ring.position;
+    ring_close(&ring);
+
+    if (!queue->setup.log)
+        return;
+    vhost_queue_log_ring(queue);
+    if (!ring.packed)
+        vhost_queue_log_part(queue, ring.split.available, RING_DRIVER_AREA);
+}
+
 struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue)
 {
     while (!vhost_queue_await_stop(queue, STOP_WARNING_NS))
         ;
-    cut_off_finish(queue);
+    put_back_unanswered(queue);
 
     struct queue_remains remains = {queue->ring.position, queue->requests, queue->hold_after_stop,
                                     queue->broken};

@@ -1,6 +1,5 @@
 #include "vhost/session/cut_off.h"
 
-#include "base/log.h"
 #include "vhost/ring/poller.h"
 #include "vhost/session/session.h"
 
@@ -71,35 +70,4 @@ bool cut_off_if_stuck(struct vhost_session *session, struct vhost_queue *stoppin
             return true;
         }
     return false;
-}
-
-void cut_off_finish(struct vhost_queue *queue)
-{
-    struct ring_setup setup = queue->setup.ring;
-    struct error error;
-    struct ring ring;
-
-    if (!(queue->cut_off || queue->puts_back) || queue->broken)
-        return;
-    /* The record lists what was taken and not answered, just as after a crash. */
-    setup.record = setup.record ?: queue->ring.own_record;
-    setup.reseed = false;
-    if (ring_open(&ring, &setup, &error) < 0) {
-        vhost_queue_break(queue, error.text);
-        return;
-    }
-    if (ring.recovered_count && queue->cut_off)
-        log_limited(LOG_LEVEL_WARNING,
-                    "controller '%s', queue %u: its storage does not answer, so it stops with %u "
-                    "requests put back into its ring",
-                    queue->setup.controller_name, queue->setup.index, ring.recovered_count);
-    ring_call(put_back, &ring);
-    queue->ring.position = ring.position;
-    ring_close(&ring);
-
-    if (!queue->setup.log)
-        return;
-    vhost_queue_log_ring(queue);
-    if (!ring.packed)
-        vhost_queue_log_part(queue, ring.split.available, RING_DRIVER_AREA);
 }

@@ -18,8 +18,6 @@ struct vhost_session;
  * off. Then every queue of the session has stopped, since a SCSI command can wait for another's.
  */
 bool cut_off_if_stuck(struct vhost_session *session, struct vhost_queue *stopping);
-/* Once a queue has stopped. Puts unanswered requests back, and moves the ring's position back. */
-void cut_off_finish(struct vhost_queue *queue);
 
 static inline struct bdev_span requests_of(const struct vhost_queue *queue)
 {

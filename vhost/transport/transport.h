@@ -5,7 +5,9 @@
  */
 #pragma once
 
-#include "vhost/session/controller.h"
+#include "base/error.h"
+
+struct vhost_controller;
 
 extern const struct transport_traits {
     const char *name; /* as --transport has it */

@@ -5,9 +5,10 @@
 #include <unistd.h>
 
 #include "base/control.h"
-#include "bdev/lvol/format.h"
 
 /* Enough for direct I/O on any sector size that a file bdev takes. */
+/* How a volume store starts, in every version of its format. */
+#define STORE_MAGIC "RINGWAYV"
 #define UNIT_BYTES (64 * KIB)
 #define TRAILER_BYTES 512
 #define MAGIC(text) text, sizeof(text) - 1
@@ -71,7 +72,7 @@ static const char *recognise(const struct backing *backing, uint64_t size, char 
 
     /* The end of a store is some volume's data. */
     if (pread(backing->fd, buffer, UNIT_BYTES, 0) < 0 ||
-        memcmp(buffer, LVOL_SUPER_MAGIC, LVOL_MAGIC_BYTES) == 0)
+        memcmp(buffer, STORE_MAGIC, strlen(STORE_MAGIC)) == 0)
         return NULL;
 
     const char *what = look_for(at_start, buffer);

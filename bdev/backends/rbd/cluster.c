@@ -1,6 +1,5 @@
 #include "bdev/backends/rbd/cluster.h"
 
-#if HAVE_RBD
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -165,4 +164,3 @@ void cluster_retire(struct cluster *cluster)
     cluster->retired = true;
     pthread_mutex_unlock(&lock);
 }
-#endif

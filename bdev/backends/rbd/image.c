@@ -2,7 +2,6 @@
 
 #include "bdev/backends/rbd/cluster.h"
 
-#if HAVE_RBD
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -250,4 +249,3 @@ int image_finish(struct remote_io *io)
     /* A short read: the image has been shrunk. The rest of the buffer holds other data. */
     return io->op == BDEV_READ && (uint64_t)result != io->length ? -EIO : 0;
 }
-#endif

@@ -1,27 +1,8 @@
 /* An open image. All of this is for its disk's thread, and may block for as long as an outage. */
 #pragma once
 
-#include "bdev/backends/rbd.h"
+#include "bdev/backends/rbd/types.h"
 #include "bdev/core/remote.h"
-
-/* What Ceph answers a connection that it has blocklisted. */
-#define EBLOCKLISTED ESHUTDOWN
-
-struct image {
-    /* Set by the disk. */
-    const struct rbd_options *options;
-    const bool *closing; /* any thread may set it: the image is no longer wanted */
-
-    const char *stage; /* what it is waiting for while it opens. Any thread may read it */
-    struct cluster *cluster;
-    void *pool, *handle;
-    char header[96]; /* the object that describes it, whose name is unique */
-
-    /* See bdev/backends/rbd/lock.h. */
-    char cookie[160];
-    bool has_open_lock, has_turn;
-    LIST_ENTRY(image) link;
-};
 
 /* Opens and locks it, and fences whoever had it before. On failure, nothing is left to close. */
 int image_open(struct image *image, uint64_t *size, struct error *error);

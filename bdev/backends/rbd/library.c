@@ -1,6 +1,5 @@
 #include "bdev/backends/rbd/library.h"
 
-#if HAVE_RBD
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -33,4 +32,3 @@ int ceph_load(struct error *error)
     pthread_mutex_unlock(&lock);
     return rc;
 }
-#endif

@@ -1,20 +1,11 @@
 /*
  * librados and librbd, which are loaded when the first disk needs them, so that the daemon runs on
- * hosts that lack them. Without their headers, HAVE_RBD is 0 and no disk can be opened.
+ * hosts that lack them.
  */
 #pragma once
 
 #include "base/error.h"
 
-#ifndef HAVE_RBD
-#if __has_include(<rbd/librbd.h>)
-#define HAVE_RBD 1
-#else
-#define HAVE_RBD 0
-#endif
-#endif
-
-#if HAVE_RBD
 #include <rbd/librbd.h>
 
 // clang-format off
@@ -38,4 +29,3 @@ extern struct ceph_functions {
 
 /* Any thread but a reactor. Fills in `ceph`. A failure is not final: the host may be given them. */
 int ceph_load(struct error *error);
-#endif

@@ -2,7 +2,6 @@
 
 #include "bdev/backends/rbd/cluster.h"
 
-#if HAVE_RBD
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -392,4 +391,3 @@ void lock_release_all(struct image *image)
         ceph.rados_unlock(image->pool, image->header, OPEN_LOCK, image->cookie);
     image->has_open_lock = false;
 }
-#endif

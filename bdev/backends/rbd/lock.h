@@ -13,7 +13,7 @@
  */
 #pragma once
 
-#include "bdev/backends/rbd/image.h"
+#include "bdev/backends/rbd/types.h"
 
 /* Between these, the image's locks count as in use by this process. */
 void lock_enrol(struct image *image);

@@ -9,7 +9,10 @@
 #include "bdev/core/qos/gate.h"
 
 #include "base/clock.h"
+#include "bdev/core/diversion.h"
 #include "bdev/core/qos/share.h"
+#include "bdev/core/splitter.h"
+#include "bdev/core/stats.h"
 
 /*
  * A discard moves no data, and most write-zeroes do not. Charged in full, making a file system
@@ -106,6 +109,12 @@ static struct bdev_io *take_oldest_with_credit(struct gate *gate)
     return best ? bdev_io_list_pop(best) : NULL;
 }
 
+/* The rest of a submission to `bdev`, once the limits of `passed` have let it pass. */
+static void go_on(struct bdev *bdev, const struct bdev *passed, struct bdev_io *io)
+{
+    gates_pass(bdev, bdev->on_volume ? load_acquire(&passed->base) : NULL, io);
+}
+
 static void release(struct gate *gate, struct bdev_io *io)
 {
     struct bdev_stats *stats = &gate->bdev->stats[reactor_self->index];
@@ -117,7 +126,7 @@ static void release(struct gate *gate, struct bdev_io *io)
         counter_add(&stats->throttled_ticks, waited);
     }
     charge(gate, io);
-    bdev_io_admitted(bdev_io_scratch(io, struct wait)->target, gate->bdev, io);
+    go_on(bdev_io_scratch(io, struct wait)->target, gate->bdev, io);
 }
 
 /* Lets pass what can, and sets the timer for the rest. */
@@ -148,18 +157,19 @@ static void on_timer(struct timer *timer)
     advance(container_of(timer, struct gate, timer));
 }
 
-void gate_submit(struct gate *gate, struct bdev *target, struct bdev_io *io)
+/* Lets a request for the gate's bdev, or for one above, go on, now or later. */
+static void gate_submit(struct gate *gate, struct bdev *target, struct bdev_io *io)
 {
     unsigned direction = direction_of(io);
 
     /* A flush concerns only writes that have completed, and so have been paid for. */
     if (unlikely(io->op == BDEV_FLUSH || (io->flags & BDEV_INTERNAL))) {
-        bdev_io_admitted(target, gate->bdev, io);
+        go_on(target, gate->bdev, io);
     } else if (likely(!gate->waiting[direction].first && has_credit(gate, direction)) ||
                is_hurried(io)) {
         if (charge(gate, io))
             advance(gate);
-        bdev_io_admitted(target, gate->bdev, io);
+        go_on(target, gate->bdev, io);
     } else {
         bool first = !gate->waiting[direction].first;
 
@@ -269,4 +279,26 @@ void gate_rewire(void *argument)
     if (bdev->qos->group)
         add_meters(gate, &bdev->qos->group->budget, &old);
     advance(gate);
+}
+
+/*
+ * A volume's request passes the limits of all bdevs under it before its cluster is looked up. A
+ * store waits for the requests that it has passed down, so no limit may hold those back.
+ */
+__attribute__((noinline)) void gates_pass(struct bdev *bdev, const struct bdev *next,
+                                          struct bdev_io *io)
+{
+    for (; next; next = bdev->on_volume ? load_acquire(&next->base) : NULL) {
+        struct bdev_qos *qos = load_acquire(&next->qos);
+
+        if (qos) {
+            gate_submit(&qos->gates[reactor_self->index], bdev, io);
+            return;
+        }
+    }
+    io->paid |= bdev->on_volume;
+    if (unlikely(load_acquire(&bdev->diverted)))
+        bdev_divert(bdev, io);
+    else if (io->depth > 1 || !io->is_whole || !bdev->shares_drive || share_admit(bdev, io))
+        splitter_admit(bdev, io);
 }

@@ -1,51 +1,15 @@
 /* Where one bdev's requests on one reactor are charged, and wait. For bdev/ only. */
 #pragma once
 
-#include "bdev/core/qos.h"
-#include "bdev/core/qos/bucket.h"
-
-/* A reactor's account with one bucket. */
-struct meter {
-    struct bucket *bucket;
-    int64_t credit; /* a request passes while it is positive, and may leave it in debt */
-    struct reservation pending; /* 0 tokens when there is none */
-    uint8_t directions;         /* a bit for each that it charges */
-    bool counts_bytes;
-};
-
-enum {
-    READING,
-    WRITING,
-    DIRECTIONS
-};
-
-struct gate {
-    unsigned meter_count;
-    struct bdev_io_list waiting[DIRECTIONS];
-    struct meter meters[2 * QOS_LIMITS];
-    uint64_t arrivals;
-    struct bdev *bdev;
-    struct timer timer;
-    uint32_t weight, drive_depth; /* this reactor's copy of the settings */
-    bool listed;
-    LIST_ENTRY(gate) link; /* among those that have waiting requests */
-} CACHE_ALIGNED;
-
-struct bdev_qos {
-    struct qos_budget budget;
-    struct qos_group *group;
-    struct gate gates[]; /* one for each reactor */
-};
+#include "bdev/core/qos/meter.h"
 
 /* On the gate's reactor. */
 
-static inline bool is_hurried(const struct bdev_io *io)
-{
-    return io->hurry && *io->hurry;
-}
-
-/* Passes a request for the gate's bdev, or for one above, to bdev_io_admitted(), now or later. */
-void gate_submit(struct gate *gate, struct bdev *target, struct bdev_io *io);
+/*
+ * The slow way into `bdev`: past the rate limits of `next`, which may be NULL, and of those under
+ * it, and then past any drain and its share of the drive.
+ */
+void gates_pass(struct bdev *bdev, const struct bdev *next, struct bdev_io *io);
 /* For a request with BDEV_PART_PAID that is back at the gate's bdev. Charges the zeros written. */
 void gate_settle(struct gate *gate, const struct bdev_io *io);
 /* Takes on the buckets that the bdev and its group now have. The argument is the bdev. */

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "bdev/core/drain.h"
-#include "bdev/core/qos/gate.h"
+#include "bdev/core/diversion.h"
+#include "bdev/core/qos/meter.h"
 
 #define PERIODS_A_SECOND 32
 #define LEVEL_BITS 16

@@ -13,7 +13,7 @@
  */
 #pragma once
 
-#include "bdev/core/io.h"
+#include "bdev/core/request.h"
 
 /* Off the reactors. */
 void share_attach(struct bdev *bdev);

@@ -1,24 +1,22 @@
 """Load from fio in real guests. Each runs a server, and one client starts them together."""
 
-import importlib
 import os
 import re
 import signal
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ringway.bench import fio, host
-from ringway.bench.errors import BenchmarkError, CannotRunError
+from ringway.bench.errors import BenchmarkError
 from ringway.bench.processes import DEADLINE_SECONDS, output, uninterrupted
 from ringway.bench.stats import Sample, combine
 from ringway.bench.target import Target
 from ringway.bench.work import Layout, Workload
-
-if TYPE_CHECKING:
-    from ringway_vm import Guest
+from ringway_vm import Disk, Guest, GuestError, Machine, Memory, ScsiController
+from ringway_vm.accelerator import accelerator as find_accelerator
+from ringway_vm.guest import BOOT_TIMEOUT_S
+from ringway_vm.kernel import guest_kernel
 
 MEMORY_MIB = 512
 QUEUE_SIZE = 512
@@ -41,27 +39,16 @@ done
 
 def accelerator() -> str:
     """Returns "kvm" or "tcg", or raises CannotRunError if no guest can be booted."""
-    if host.CHECKOUT and (folder := str(host.CHECKOUT / "qemu")) not in sys.path:
-        sys.path.append(folder)
-    try:
-        module = importlib.import_module("ringway_vm.accelerator")
-    except ImportError:
-        raise CannotRunError(
-            "guests need the package ringway_vm, which is not installed: run from a checkout of "
-            "Ringway, or put its folder qemu/ on PYTHONPATH"
-        ) from None
     for program in ("qemu-system-x86_64", "fio", "busybox"):
         host.need(program)
     with _guest_errors():
         # The first use unpacks it, which Ctrl-C must be able to cut short.
-        importlib.import_module("ringway_vm.kernel").guest_kernel()
-        return str(module.accelerator())
+        guest_kernel()
+        return find_accelerator()
 
 
 @contextmanager
 def _guest_errors() -> Iterator[None]:
-    from ringway_vm import GuestError  # noqa: PLC0415
-
     try:
         yield
     except GuestError as error:
@@ -103,32 +90,28 @@ class Guests:
         text = output(command, seconds + warmup + 2 * DEADLINE_SECONDS)
         return combine(fio.samples(text, len(self._ports)))
 
-    def _launch(self, vm: int, resources: ExitStack) -> "Guest":
-        import ringway_vm  # noqa: PLC0415
-
+    def _launch(self, vm: int, resources: ExitStack) -> Guest:
         layout, target = self._layout, self._target
         disks, arguments = [], list(_NETWORK)
         if target.needs_guests:
             arguments += target.guest_arguments(layout, vm)
         else:
-            kind = ringway_vm.ScsiController if layout.scsi else ringway_vm.Disk
+            kind = ScsiController if layout.scsi else Disk
             socket = target.sockets(layout.vms)[vm]
             disks = [kind(socket, queue_size=QUEUE_SIZE, packed=layout.packed, reconnect=False)]
-        machine = ringway_vm.Machine(
+        machine = Machine(
             disks=disks,
             cpus=1,
-            memory=[ringway_vm.Memory(MEMORY_MIB)],
+            memory=[Memory(MEMORY_MIB)],
             modules=["virtio_net", *["virtio_scsi", "sd_mod"] * (self._device == "/dev/sda")],
             qemu_arguments=arguments,
             host_root=False,
             programs=["fio"],
         )
         with uninterrupted():
-            return resources.enter_context(ringway_vm.Guest(machine, wait=False))
+            return resources.enter_context(Guest(machine, wait=False))
 
     def _start_server(self, vm: int) -> None:
-        from ringway_vm.guest import BOOT_TIMEOUT_S  # noqa: PLC0415
-
         guest = self._guests[vm]
         guest.agent.wait_ready(BOOT_TIMEOUT_S)
         guest.run(_START_SERVER.format(device=self._device))

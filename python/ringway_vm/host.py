@@ -12,7 +12,12 @@ BUILD = Path(__file__).resolve().parents[2] / "build"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("RINGWAY_VM_CACHE") or BUILD / "guest").resolve()
+    """In a checkout it is build/guest, and otherwise in the user's cache."""
+    if chosen := os.environ.get("RINGWAY_VM_CACHE"):
+        return Path(chosen).resolve()
+    if (BUILD.parent / "python" / "pyproject.toml").exists():
+        return (BUILD / "guest").resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringway" / "guest"
 
 
 def find_program(name: str | Path) -> Path:

@@ -1,0 +1,3 @@
+#include "bdev/core/device.h"
+
+struct bdev_list bdevs = TAILQ_HEAD_INITIALIZER(bdevs);
