@@ -46,6 +46,8 @@ install-files: install-build
 	$(call install_filled,644,system/ringway-drives.service,lib/systemd/system/ringway-drives.service)
 	$(call install_filled,644,system/ringway-apply.service,lib/systemd/system/ringway-apply.service)
 	$(call install_filled,644,system/ringway-exporter.service,lib/systemd/system/ringway-exporter.service)
+	$(call install_filled,644,system/ringway-snapshots.service,lib/systemd/system/ringway-snapshots.service)
+	install -Dm644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' packaging/system/ringway-snapshots.timer
 	install -Dm644 packaging/system/sysusers.conf '$(DESTDIR)$(PREFIX)/lib/sysusers.d/ringway.conf'
 	install -Dm644 packaging/system/udev.rules '$(DESTDIR)$(PREFIX)/lib/udev/rules.d/60-ringway.rules'
 	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/man/man1' $(filter %.1,$(MANUALS))

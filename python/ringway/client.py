@@ -54,11 +54,17 @@ class Client(Methods):
         return base64.b64decode(text)
 
     def bdev_lvol_snapshot_group(
-        self, snapshots: Mapping[str, str], *, thin_provision: bool = False
+        self,
+        snapshots: Mapping[str, str],
+        *,
+        thin_provision: bool = False,
+        labels: Mapping[str, str] | None = None,
+        exist_ok: bool = False,
     ) -> list[str]:
         """Take snapshots at one instant, given their names by volume, and return their UUIDs."""
+        options = {"thin_provision": thin_provision, "labels": labels, "exist_ok": exist_ok}
         wishes = [
-            {"lvol_name": volume, "snapshot_name": name, "thin_provision": thin_provision}
+            {"lvol_name": volume, "snapshot_name": name} | {k: v for k, v in options.items() if v}
             for volume, name in snapshots.items()
         ]
         return list(self._invoke("bdev_lvol_snapshot_group", snapshots=wishes))

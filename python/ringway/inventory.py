@@ -3,11 +3,13 @@
 from collections import defaultdict
 from typing import Any
 
+from ringway.client import Client
 from ringway.desired import remedies
 from ringway.desired.host import Host, size_of
 from ringway.desired.model import Item, Key, lun_address, provider, store_of
 from ringway.desired.sections import RATES, SHARES
-from ringway.errors import RefusedError
+from ringway.errors import RefusedError, if_offered
+from ringway.labels import parse_labels
 
 Row = dict[str, Any]
 
@@ -94,6 +96,7 @@ def stores(host: Host) -> list[Row]:
             / max(item.facts["total_data_clusters"], 1),
             # After an upgrade, the old daemon runs until a restart.
             "format": item.facts.get("format", 1),
+            "max_overcommit": item.facts.get("max_overcommit_percent", 0) / 100 or None,
             "held_writes": item.facts.get("held_writes", 0),
             "damaged_volumes": item.facts.get("damaged_volumes", 0),
             "leaked": item.facts.get("leaked_clusters", 0) * item.facts["cluster_size"],
@@ -163,9 +166,27 @@ def volumes(host: Host) -> list[Row]:
                 "key_file": (item.facts.get("encryption") or {}).get("key_file"),
                 "source": item.source,
                 "source_state": item.source and item.facts["source"]["state"],
+                "labels": item.facts.get("labels", {}),
             }
         )
     return rows
+
+
+def quotas(client: Client) -> list[Row]:
+    return [
+        {
+            "store": quota["lvs_name"],
+            "label": quota["label"],
+            "labels": parse_labels([quota["label"]]),
+            "size": quota["size"],
+            "used": quota["used"],
+            "free": max(quota["size"] - quota["used"], 0),
+            "volumes": quota["volumes"],
+            "snapshots": quota["snapshots"],
+            "held_writes": quota["held_writes"],
+        }
+        for quota in if_offered(client.bdev_lvol_get_quotas) or []
+    ]
 
 
 def _disk_state(item: Item) -> str:

@@ -114,11 +114,13 @@ static json_t *describe_sessions(const struct vhost_controller *controller)
 
     for (const struct session_summary *each = sessions; each < sessions + count; each++)
         json_array_append_new(
-            list, json_pack("{si sb si sb sb sb si so?}", "vid", each->id, "started",
+            list, json_pack("{si sb si sb sb sb si so? sb sI}", "vid", each->id, "started",
                             each->running_queues > 0, "running_queues", each->running_queues,
                             "set_up", each->set_up, "waiting", each->awaits_disk, "negotiated",
                             each->negotiated, "pid", each->peer.pid, "uid",
-                            each->peer.uid == NO_USER ? NULL : json_integer(each->peer.uid)));
+                            each->peer.uid == NO_USER ? NULL : json_integer(each->peer.uid),
+                            "has_read_config", each->has_read_config, "features",
+                            (json_int_t)each->features));
     return list;
 }
 

@@ -129,13 +129,15 @@ unsigned admission_list(const struct vhost_controller *controller,
 
     pthread_mutex_lock(&lock);
     TAILQ_FOREACH (session, &controller->admitted, admitted_link)
-        sessions[count++] =
-            (struct session_summary){session->id,
-                                     session->peer,
-                                     load_relaxed(&session->running_count),
-                                     load_relaxed(&session->set_up),
-                                     load_relaxed(&session->awaits_disk),
-                                     load_relaxed(&session->protocol_features) != 0};
+        sessions[count++] = (struct session_summary){session->id,
+                                                     session->peer,
+                                                     load_relaxed(&session->running_count),
+                                                     load_relaxed(&session->set_up),
+                                                     load_relaxed(&session->awaits_disk),
+                                                     load_relaxed(&session->protocol_features) != 0,
+                                                     load_relaxed(&session->version_read) ==
+                                                         load_relaxed(&controller->config_version),
+                                                     load_relaxed(&session->features)};
     pthread_mutex_unlock(&lock);
     return count;
 }

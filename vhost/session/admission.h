@@ -25,7 +25,9 @@ struct session_summary {
     struct ucred peer;
     unsigned running_queues;
     bool set_up, awaits_disk;
-    bool negotiated; /* an older QEMU that overlooks a restart skips the handshake */
+    bool negotiated;      /* an older QEMU that overlooks a restart skips the handshake */
+    bool has_read_config; /* since the configuration space last changed */
+    uint64_t features;
 };
 
 unsigned admission_list(const struct vhost_controller *controller,

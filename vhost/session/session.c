@@ -296,7 +296,7 @@ void session_set_features(struct vhost_session *session, uint64_t features)
     if (!changed)
         return;
     session_stop_queues(session);
-    session->features = features;
+    store_relaxed(&session->features, features);
     for (unsigned i = 0; i < session->queue_count && (changed & BIT(VIRTIO_F_RING_PACKED)); i++)
         session->queues[i].reseed = session->queues[i].has_run;
     session_start_queues(session);

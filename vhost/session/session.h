@@ -51,9 +51,8 @@ struct vhost_session {
     bool guest_runs;  /* see vhost/ring/hold.h */
     /* Versions of the controller's configuration space. A new session has read none. */
     uint64_t version_read, version_announced;
-    uint64_t protocol_features;
+    uint64_t protocol_features, features;
 
-    uint64_t features;
     uint8_t status;
     struct hold *hold;
     struct inflight_area inflight;

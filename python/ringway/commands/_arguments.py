@@ -102,8 +102,37 @@ def _check_store_is_open(host: Host, name: str) -> None:
         raise RefusedError(reason)
 
 
+def _own_snapshot(host: Host, volume: str, name: str) -> Key | None:
+    """VOLUME@NAME is also a snapshot that is called only NAME, or has the volume's old name."""
+    found = [
+        item.key
+        for item in host.items.values()
+        if item.facts.get("taken_of") == volume
+        and item.name.partition("/")[2].rpartition("@")[2] == name
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def snapshot_name(host: Host, volume: str, name: str, near: str | None = None) -> str:
+    """The whole name of a volume's snapshot, which may be given by NAME alone.
+
+    It is in the store of `near`, or else in the volume's.
+    """
+    if "/" in (name := host.name_of(name)):
+        return name
+    beside, own = f"{store_of(near or volume).name}/{name}", f"{volume}@{name}"
+    if Key("volume", own) not in host.items:
+        return beside if beside in host.bdevs or not _own_snapshot(host, volume, name) else own
+    other = host.items.get(Key("volume", beside))
+    if other and other.facts.get("taken_of") in (None, volume):
+        raise RefusedError(f"'{name}' could be {beside} or {own}; give the whole name")
+    return own
+
+
 def find(host: Host, kind: str, name: str) -> Item:
     key = Key(kind, host.name_of(name) if kind in ("bdev", "volume", "split") else name)
+    if key not in host.items and kind == "volume" and "@" in name:
+        key = _own_snapshot(host, *name.rsplit("@", 1)) or key
     if key not in host.items:
         _check_store_is_open(host, name if kind == "store" or "/" in name else "")
         raise _absent(kind, name, _names(host, kind))

@@ -12,7 +12,8 @@ import click
 
 from ringway.client import Client
 from ringway.commands import _jobs, _keys
-from ringway.commands._arguments import SIZE, completing, find, named
+from ringway.commands._arguments import SIZE, completing, find, named, snapshot_name
+from ringway.commands._labels import label_option
 from ringway.commands._output import echo
 from ringway.desired.host import Host
 from ringway.errors import RingwayError, RpcError
@@ -67,12 +68,15 @@ def _path_or_descriptor(image: str, standard: int) -> str | int:
 )
 @_keys.key_option("It is a LUKS image: make an encrypted volume of it.", required=False)
 @_jobs.rate_option
+@label_option
 @click.pass_obj
 def import_image(client: Client, /, image: str, target: str, raw: bool, **options: Any) -> None:
     """Make a thin volume of IMAGE, and print its UUID. Zeros take no space.
 
     IMAGE is known by its content: raw, qcow2, VMDK, VDI, VHD or VHDX, also packed or in an archive.
     A delta from `export --since` is applied to the volume. Give - to read a pipe.
+
+    A full backup brings its labels, unless --label is given. A delta changes none.
     """
     from ringway.images import importing  # noqa: PLC0415
 
@@ -122,10 +126,9 @@ def export_image(
     from ringway.images import exporting, importing  # noqa: PLC0415
 
     output = _path_or_descriptor(image, 1)
-    source = find(host := Host(client), "volume", source).name
-    if since and "/" not in (since := host.name_of(since)):
-        since = f"{source.partition('/')[0]}/{since}"
-    since = since and find(host, "volume", since).name
+    item = find(host := Host(client), "volume", source)
+    source, volume = item.name, item.facts["taken_of"] or item.name
+    since = since and find(host, "volume", snapshot_name(host, volume, since, source)).name
     if not options["image_format"] and image.lower().endswith(".qcow2"):
         options["image_format"] = "qcow2"
     with _in_foreground(client) as on_start:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,6 +26,10 @@ class Column(NamedTuple):
     title: str
     key: str
     show: Callable[[Any], str] | None = None
+
+
+def local_time(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M", time.localtime(seconds))
 
 
 def echo(text: str, err: bool = False) -> None:

@@ -1,7 +1,9 @@
 """`ringway volume snapshot`, `rollback`, `flatten` and `inflate`."""
 
 import os
+import shlex
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -9,14 +11,18 @@ from ringway import inventory
 from ringway.client import Client
 from ringway.commands import _jobs, _vm
 from ringway.commands._arguments import (
+    Value,
     completing,
     confirm_destruction,
     destroy_option,
     find,
     named,
     sibling,
+    snapshot_name,
 )
+from ringway.commands._labels import label_option
 from ringway.commands._output import json_option, report
+from ringway.desired import fields
 from ringway.desired.host import Host
 from ringway.desired.model import Item, Key, disk_of, store_of
 from ringway.errors import RefusedError, RpcError
@@ -24,6 +30,9 @@ from ringway.units import format_size
 from ringway.vm.definition import Definition
 
 _volume = named("name", "volume", "STORE/VOLUME")
+uuid_option = click.option(
+    "--uuid", type=Value(fields.uuid, "uuid"), help="Its UUID.  [default: a random one]"
+)
 
 
 def _volumes_of(definition: Definition, host: Host) -> list[Item]:
@@ -52,29 +61,42 @@ def _volumes_of(definition: Definition, host: Host) -> list[Item]:
     return [volumes[name] for name in sorted(volumes)]
 
 
-def _take(client: Client, snapshots: dict[str, str], thin: bool) -> list[str]:
+def _take(client: Client, snapshots: dict[str, str], given: dict[str, Any]) -> list[str]:
+    thin, labels = given["thin"], given["labels"] or None
     try:
         if len(snapshots) > 1:
-            return client.bdev_lvol_snapshot_group(snapshots, thin_provision=thin)
+            return client.bdev_lvol_snapshot_group(snapshots, thin_provision=thin, labels=labels)
         ((volume, name),) = snapshots.items()
-        return [client.bdev_lvol_snapshot(volume, name, thin_provision=thin or None)]
+        options = {"thin_provision": thin or None, "labels": labels, "lvol_uuid": given["uuid"]}
+        return [client.bdev_lvol_snapshot(volume, name, **options)]
     except RpcError as error:
         error.message = error.message.replace("with thin_provision", "with --thin")
         raise
 
 
 def _take_frozen(
-    client: Client, snapshots: dict[str, str], thin: bool, uri: str | None, domain: str
+    client: Client, snapshots: dict[str, str], given: dict[str, Any], uri: str | None, domain: str
 ) -> None:
     from ringway.vm import freezing  # noqa: PLC0415
 
     try:
         with freezing.frozen(uri, domain):
-            taken = _take(client, snapshots, thin)
+            taken = _take(client, snapshots, given)
     except freezing.ThawedEarlyError as error:
         for uuid in taken:
             client.bdev_lvol_delete(uuid)
         raise RefusedError(f"{error}; the snapshots were deleted again") from error
+
+
+def _check_not_anothers(host: Host, volume: Item, name: str) -> None:
+    """It is not named VOLUME@NAME unasked: a script would go on to use the other's STORE/NAME."""
+    other = host.items.get(Key("volume", f"{store_of(volume.name).name}/{name}"))
+    if other and other.facts.get("taken_of") not in (None, volume.name):
+        command = shlex.join(["ringway", "snapshot", "create", volume.name, name])
+        raise RefusedError(
+            f"there is already a {other.key}, a snapshot of {other.facts['taken_of']}; "
+            f"`{command}` calls this one {volume.name}@{name}"
+        )
 
 
 @click.command()
@@ -88,6 +110,8 @@ def _take_frozen(
 @click.option(
     "--thin", is_flag=True, help="Let thick volumes turn thin, so that it needs no space."
 )
+@label_option
+@uuid_option
 @json_option
 @click.pass_context
 def snapshot(
@@ -97,12 +121,13 @@ def snapshot(
     name: str,
     domain: str | None,
     uri: str | None,
-    **flags: bool,
+    **flags: Any,
 ) -> None:
     """Keep the present data of volumes, at one instant, also under a running guest.
 
     One volume's snapshot is called NAME. With several, or with --domain, each is VOLUME@NAME.
-    With --domain and no volumes, it takes all of that domain's.
+    With --domain and no volumes, it takes all of that domain's. `ringway snapshot create` always
+    calls them VOLUME@NAME, so that each volume can have one of that NAME.
 
     \b
       ringway volume snapshot pool/vm1 monday
@@ -124,21 +149,40 @@ def snapshot(
             items = items or _volumes_of(found.definition(), host)
             freezes = found.is_running() and not flags["no_freeze"]
     is_group = len(items) > 1 or domain is not None
-    if is_group and "/" in name:
+    if is_group and flags["uuid"]:
+        raise click.UsageError("--uuid is for the snapshot of one volume")
+    if (is_prefixed := is_group or ctx.command is create) and "/" in name:
         raise click.BadParameter("it comes last, and has no slash", param_hint="NAME")
+    if not is_prefixed:
+        _check_not_anothers(host, items[0], name)
     snapshots = {
-        item.name: sibling(host, item, f"{item.name}@{name}" if is_group else name)
+        item.name: sibling(host, item, f"{item.name}@{name}" if is_prefixed else name)
         for item in items
     }
     if domain is not None and freezes:
-        _take_frozen(client, snapshots, flags["thin"], uri, domain)
+        _take_frozen(client, snapshots, flags, uri, domain)
     else:
-        _take(client, snapshots, flags["thin"])
+        _take(client, snapshots, flags)
     every = inventory.volumes(Host(client))
     rows = [inventory.only(every, f"{store_of(v).name}/{s}") for v, s in snapshots.items()]
     made = ", ".join(f"{row['name']} ({format_size(row['size'])})" for row in rows)
     how = ", with the guest's file systems frozen" * freezes
     report(f"Created {made}{how}.", flags["as_json"], rows if is_group else rows[0])
+
+
+create = click.Command(
+    "create",
+    callback=snapshot.callback,
+    params=snapshot.params,
+    help="""Take a snapshot VOLUME@NAME of each volume, at one instant, also under a running guest.
+
+    With --domain and no volumes, it takes all of that domain's.
+
+    \b
+      ringway snapshot create pool/vm1 nightly
+      ringway snapshot create pool/vm2 nightly
+    """,
+)
 
 
 @click.command()
@@ -153,13 +197,7 @@ def rollback(client: Client, name: str, origin: str, destroy_data: bool, as_json
     The volume keeps its UUID, size, limits and disks, and all snapshots stay.
     """
     item = find(host := Host(client), "volume", name)
-    if "/" not in (origin := host.name_of(origin)):
-        beside = f"{store_of(item.name).name}/{origin}"
-        grouped = f"{item.name}@{origin}"
-        if (is_grouped := Key("volume", grouped) in host.items) and beside in host.bdevs:
-            raise RefusedError(f"'{origin}' could be {beside} or {grouped}; give the whole name")
-        origin = grouped if is_grouped else beside
-    origin = find(host, "volume", origin).name
+    origin = find(host, "volume", snapshot_name(host, item.name, origin)).name
     confirm_destruction(f"what {item.name} has that is in no snapshot", destroy_data)
     client.bdev_lvol_rollback(item.name, origin)
     row = inventory.only(inventory.volumes(Host(client)), item.name)

@@ -22,6 +22,7 @@ from ringway.commands._arguments import (
     options_for,
     settings_from,
 )
+from ringway.commands._growth import report_untold
 from ringway.commands._output import Column, json_option, print_rows, printable, report
 from ringway.desired import actions, fields
 from ringway.desired.backends import Backend, backends
@@ -162,6 +163,7 @@ def grow(client: Client, name: str, size: int | None, as_json: bool) -> None:
         _changes.check(host, item)
     actions.grow(client, item)
     row = inventory.only(inventory.bdevs(Host(client)), item.name)
+    row["not_told"] = report_untold(client, item.name) if row["size"] else []
     report(f"{item.name} has {format_size(row['size'])}.", as_json, row)
 
 

@@ -22,7 +22,7 @@ from ringway.desired.kinds.store import ON_FULL, create_store
 from ringway.desired.model import Item, Key, store_of
 from ringway.desired.sections import fields_of
 from ringway.errors import RefusedError
-from ringway.units import format_size
+from ringway.units import format_size, parse_ratio
 
 COLUMNS = [
     Column("NAME", "name"),
@@ -33,6 +33,7 @@ COLUMNS = [
     Column("PROVISIONED", "provisioned", format_size),
     Column("OVERCOMMIT", "overcommit", "{:.2f}".format),
     Column("ON FULL", "on_full"),
+    Column("MAX OVERCOMMIT", "max_overcommit", "{:.2f}".format),
 ]
 _ON_FULL = click.Choice(ON_FULL, case_sensitive=False)
 
@@ -149,6 +150,23 @@ def set_on_full(client: Client, name: str, policy: str, as_json: bool) -> None:
     outcome = "waits" if policy == "wait" else "fails"
     row = inventory.only(inventory.stores(Host(client)), name)
     report(f"A write that finds no room in {name} {outcome}.", as_json, row)
+
+
+@store.command("set-max-overcommit")
+@named("name", "store", "NAME")
+@click.argument(
+    "times",
+    metavar="TIMES|none",
+    type=Value(lambda text: 0 if text == "none" else parse_ratio(text)),
+)
+@json_option
+@click.pass_obj
+def set_max_overcommit(client: Client, name: str, times: float, as_json: bool) -> None:
+    """Refuse new or larger volumes once their sizes are so many TIMES the store's, such as 2.5."""
+    client.bdev_lvol_set_max_overcommit(find(Host(client), "store", name).name, round(times * 100))
+    row = inventory.only(inventory.stores(Host(client)), name)
+    cap = f"a cap of {times:g}" if times else "no cap"
+    report(f"The overcommit of {name} is {row['overcommit']:.2f}, with {cap}.", as_json, row)
 
 
 @store.command()

@@ -1,8 +1,7 @@
 """`ringway volume`: logical volumes, their snapshots and their clones."""
 
 import sys
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
@@ -25,19 +24,18 @@ from ringway.commands._arguments import (
     settings_from,
     sibling,
 )
-from ringway.commands._output import Column, json_option, print_json, print_rows, report
+from ringway.commands._growth import report_untold
+from ringway.commands._labels import label_option, selector_option, to_labels
+from ringway.commands._output import Column, json_option, local_time, print_json, print_rows, report
+from ringway.commands._removal import Removal, dry_run_option
 from ringway.desired import actions, fields, remedies
 from ringway.desired.host import Host
 from ringway.desired.kinds.disk import DISK_TYPES
 from ringway.desired.model import Item, Key, store_of
 from ringway.desired.sections import ACCESS, fields_of
 from ringway.errors import RefusedError
-from ringway.units import format_size
-
-
-def _local_time(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M", time.localtime(seconds))
-
+from ringway.labels import OWN_PREFIX, Labels, Selector, format_labels, inherited, parse_key
+from ringway.units import format_size, parse_size
 
 COLUMNS = [
     Column("NAME", "name"),
@@ -47,7 +45,7 @@ COLUMNS = [
     Column("CLONE OF", "clone_of"),
     Column("DISKS", "disks"),
     Column("ALONE", "exclusive", format_size),
-    Column("CREATED", "created", _local_time),
+    Column("CREATED", "created", local_time),
     Column("SNAPSHOT OF", "snapshot_of"),
 ]
 SOURCE_COLUMNS = [Column("SOURCE", "source"), Column("SOURCE IS", "source_state")]
@@ -75,9 +73,12 @@ for _verb in (_moves.move, _moves.transits, _moves.settle):
 @volume.command("list")
 @named("store", "store", "[STORE]", required=False)
 @click.option("--tree/--no-tree", default=None, help="Draw the clones.  [default: on a terminal]")
+@selector_option
 @json_option
 @click.pass_obj
-def list_volumes(client: Client, store: str | None, tree: bool | None, as_json: bool) -> None:
+def list_volumes(
+    client: Client, store: str | None, tree: bool | None, selector: Selector, as_json: bool
+) -> None:
     """Show the volumes and their snapshots.
 
     ALLOCATED leaves out what one reads from a snapshot. ALONE is what deleting it would free.
@@ -87,12 +88,20 @@ def list_volumes(client: Client, store: str | None, tree: bool | None, as_json: 
     only = find(host, "store", store).key if store else None
     rows = [row for row in inventory.volumes(host) if only in (None, store_of(row["name"]))]
     alone = host.exclusive_bytes(only and only.name)
-    rows = [row | {"exclusive": alone.get(row["uuid"])} for row in rows]
+    rows = [
+        row | {"exclusive": alone.get(row["uuid"])}
+        for row in rows
+        if selector.matches(row["labels"])
+    ]
     if not as_json and (sys.stdout.isatty() if tree is None else tree):
         rows = list(_tree.as_tree(rows))
     columns = COLUMNS + SOURCE_COLUMNS * any(row["source"] for row in rows)
     columns += [Column("KEY FILE", "key_file")] * any(row["key_file"] for row in rows)
-    print_rows(columns, rows, as_json, "There are no volumes; `ringway volume create` makes one.")
+    if not as_json and any(inherited(row["labels"]) for row in rows):
+        rows = [row | {"labels": format_labels(inherited(row["labels"]))} for row in rows]
+        columns.append(Column("LABELS", "labels"))
+    none = "There are no volumes; `ringway volume create` makes one."
+    print_rows(columns, rows, as_json, f"No volume matches {selector}." if selector else none)
 
 
 def _report(client: Client, verb: str, name: str, as_json: bool, disk: str | None = None) -> None:
@@ -156,6 +165,8 @@ def _given(given: dict[str, Any], keys: Iterable[str]) -> str:
     shell_complete=completing("disk"),
     help="Serve it as this new disk, or as a LUN of this SCSI controller.",
 )
+@label_option
+@_snapshots.uuid_option
 @json_option
 @click.pass_obj
 def create(
@@ -180,6 +191,7 @@ def create(
     check_free(host, Key("volume", name))
     origin = origin and find(host, "volume", origin).name
     settings = {"size": size, "thin": not thick, "clone_of": origin}
+    settings |= {"labels": given["labels"] or None, "uuid": given["uuid"]}
     settings["from_bdev"] = source and find_block(host, source)
     settings |= _keys.create_settings(given)
     items = [Item(Key("volume", name), settings | {"block_size": given["block_size"]})]
@@ -210,17 +222,55 @@ def rename(client: Client, name: str, new_name: str, as_json: bool) -> None:
 
 
 @volume.command()
-@_volume
-@click.argument("size", type=SIZE)
+@click.argument("name", metavar="STORE/VOLUME", shell_complete=completing("volume"))
+@click.argument("labels", metavar="[KEY=VALUE]...", nargs=-1, callback=to_labels)
+@click.option(
+    "--remove", metavar="KEY", multiple=True, type=Value(parse_key), help="May be repeated."
+)
+@click.option("--no-snapshots", is_flag=True, help="Leave the labels of its snapshots.")
 @json_option
 @click.pass_obj
-def grow(client: Client, name: str, size: int, as_json: bool) -> None:
-    """Grow a volume to SIZE. A running guest is told."""
+def label(
+    client: Client, /, name: str, labels: Labels, remove: Sequence[str], **flags: bool
+) -> None:
+    """Change labels of a volume and its snapshots, and show them. Other labels stay.
+
+    \b
+      ringway volume label pool/vm1 tenant=acme tier=gold
+    """
+    item = find(host := Host(client), "volume", name)
+    if both := labels.keys() & remove:
+        raise click.UsageError(f"the label '{min(both)}' is both given and removed")
+    if changes := dict.fromkeys(remove) | labels:
+        client.bdev_lvol_set_labels(item.name, changes)
+    passed_on = {key: value for key, value in changes.items() if not key.startswith(OWN_PREFIX)}
+    for row in inventory.volumes(host) if passed_on and not flags["no_snapshots"] else []:
+        if row["snapshot_of_uuid"] == item.facts["uuid"]:
+            client.bdev_lvol_set_labels(row["uuid"], passed_on)
+    row = inventory.only(inventory.volumes(Host(client)), item.name)
+    report(f"{item.name} has {format_labels(row['labels']) or 'no labels'}.", flags["as_json"], row)
+
+
+def _growth(text: str) -> tuple[bool, int]:
+    """Whether it is on top of the present size, and the bytes."""
+    return text.strip().startswith("+"), parse_size(text.strip().removeprefix("+"))
+
+
+@volume.command()
+@_volume
+@click.argument("growth", metavar="[+]SIZE", type=Value(_growth))
+@json_option
+@click.pass_obj
+def grow(client: Client, name: str, growth: tuple[bool, int], as_json: bool) -> None:
+    """Grow a volume to SIZE, or by +SIZE. It warns if a running guest could not be told."""
     item = find(Host(client), "volume", name)
-    if size < (now := item.settings["size"]):
+    (is_added, size), now = growth, item.settings["size"]
+    if (size := size + now * is_added) < now:
         raise RefusedError(f"{item.name} has {format_size(now)}, and is never shrunk")
     actions.grow(client, Item(item.key, {"size": size}))
-    _report(client, "Grew", item.name, as_json)
+    row = inventory.only(inventory.volumes(Host(client)), item.name)
+    row["not_told"] = report_untold(client, item.name)
+    report(f"Grew {item.name} ({format_size(row['size'])}).", as_json, row)
 
 
 @volume.command()
@@ -259,14 +309,28 @@ def set_source(client: Client, names: tuple[str, ...], source: str, as_json: boo
 
 
 @volume.command()
-@_volume
+@named("name", "volume", "[STORE/VOLUME]", required=False)
+@selector_option
+@dry_run_option
 @destroy_option
 @force_option
 @click.pass_obj
-def delete(client: Client, name: str, destroy_data: bool, force: bool) -> None:
-    """Destroy a volume or a snapshot that no disk serves. Its clones keep their data."""
+def delete(client: Client, /, name: str | None, selector: Selector, **flags: bool) -> None:
+    """Destroy a volume or a snapshot that no disk serves. Its clones keep their data.
+
+    With --selector, it shows and then destroys all that match.
+    """
+    force, destroy_data = flags["force"], flags["destroy_data"]
+    if (name is None) != bool(selector):
+        raise click.UsageError("give either a STORE/VOLUME or --selector")
+    if name is None:
+        Removal(client, selector, force).carry_out(force, flags["dry_run"], destroy_data, False)
+        return
     item = find(Host(client), "volume", name)
     actions.check_unused(client, item, force)
+    if flags["dry_run"]:
+        report(f"This would destroy {item.name}.")
+        return
     confirm_destruction(f"{item.name} ({format_size(item.settings['size'])})", destroy_data)
     actions.remove(client, item, force=force)
     report(f"Deleted {item.name}.")

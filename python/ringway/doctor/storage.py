@@ -5,17 +5,17 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from ringway import inventory
 from ringway.desired import remedies
 from ringway.desired.host import Host
 from ringway.desired.model import Item, Key, store_of
-from ringway.doctor import work
+from ringway.doctor import space, work
 from ringway.doctor.patient import Finding, Level, Patient
 from ringway.migration import lock_name
 from ringway.units import format_size
 
-NEARLY_FULL = 0.1
 DISKS_NAMED = 5
 
 _KEEP_OPEN = (
@@ -55,6 +55,7 @@ def _health(patient: Patient, host: Host) -> Iterator[Finding]:
         # _stores, _transits and _sources tell of those, once for all volumes.
         if health["origin"] and health["reason"] not in (
             "store_full",
+            "quota_full",
             "store_failed",
             "waiting_for_space",
             "volume_damaged",
@@ -92,17 +93,20 @@ def _stores(patient: Patient, host: Host) -> Iterator[Finding]:
     for row in inventory.volumes(host):
         volumes[store_of(row["name"]).name].append(row)
     full = {name for name, health in patient.health.items() if health["reason"] == "store_full"}
+    quotas = inventory.quotas(host.client)
     for store in inventory.stores(host):
         name, free, own = f"store '{store['name']}'", store["free"], volumes[store["name"]]
         grow = "delete volumes or snapshots, or enlarge its bdev and run `ringway bdev grow`"
         thin = [row for row in own if row["type"] == "thin"]
+        bounds = [quota for quota in quotas if quota["store"] == store["name"]]
+        held = store["held_writes"] - sum(q["held_writes"] for q in bounds if not q["free"])
         if store["state"] == "failed":
             advice = "see the daemon's log, mend the cause, and `ringway store close` and `open` it"
             disks = (disk for row in own for disk in row["disks"])
             yield Finding("failure", _with_disks(f"{name} has failed", disks), advice)
         elif store["state"] == "salvaged":
             yield Finding("warning", f"{name} is open for salvage", "export its volumes")
-        elif held := store["held_writes"]:
+        elif held > 0:
             disks = (disk for row in own if row["held_writes"] for disk in row["disks"])
             lack = "the daemon is short of memory" if free else "it is full"
             text = f"{name} holds writes back ({held}), since {lack}, and their VMs stand still"
@@ -112,11 +116,16 @@ def _stores(patient: Patient, host: Host) -> Iterator[Finding]:
             outcome = "will wait" if store["on_full"] == "wait" else "fail"
             text = f"{name} is full, and writes that need new space {outcome}"
             yield Finding("failure", _with_disks(text, (d for v in thin for d in v["disks"])), grow)
-        elif thin and free < store["size"] * NEARLY_FULL:
+        elif thin and free < store["size"] * space.NEARLY_FULL:
             text = f"{name} has only {format_size(free)} left for its thin volumes"
             yield Finding("warning", text, grow)
         if store["state"] != "salvaged":
             yield from _damage(store, own)
+            yield from space.overcommit(store, own)
+        for quota in bounds:
+            if bound := [row for row in thin if quota["labels"].items() <= row["labels"].items()]:
+                with_disks = partial(_with_disks, disks=[d for row in bound for d in row["disks"]])
+                yield from space.quota(quota, store["on_full"], with_disks)
 
 
 def _transits(patient: Patient, host: Host) -> Iterator[Finding]:

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 from ringway.images.formats import ImageError
 from ringway.images.ranges import Range, merged, narrowed, total, widened, without
 from ringway.images.streams import Stream
+from ringway.labels import parse_labels
 from ringway.units import MIB, round_up
 
 VERSION = 1
@@ -60,14 +61,17 @@ class Manifest(NamedTuple):
     version: int = VERSION
     #: 1 if it is of an encrypted volume. It is written only then.
     encrypted: int = 0
+    #: As format_labels writes them, if there are any.
+    labels: str = ""
 
     @property
     def cluster(self) -> int:
         return 1 << self.cluster_bits
 
     def encoded(self) -> bytes:
+        optional = ("encrypted", "labels")
         fields = {
-            key: value for key, value in self._asdict().items() if value or key != "encrypted"
+            key: value for key, value in self._asdict().items() if value or key not in optional
         }
         return json.dumps(fields).encode()
 
@@ -205,7 +209,9 @@ def _is_sound(manifest: Manifest) -> bool:
     ids = [each for each in (manifest.image_id, manifest.base_id) if each is not None]
     return (
         isinstance(manifest.name, str)
-        and all(type(number) is int and 0 <= number < 1 << 62 for number in manifest[3:])
+        and all(type(number) is int and 0 <= number < 1 << 62 for number in manifest[3:-1])
+        and isinstance(manifest.labels, str)
+        and (not manifest.labels or bool(parse_labels([manifest.labels])))
         and all(isinstance(each, str) and uuid.UUID(each).int for each in ids)
         and DELTA_CLUSTER_BITS <= manifest.cluster_bits <= CLUSTER_BITS_MAX
         and manifest.run_count <= RUNS_MAX

@@ -2,10 +2,11 @@
 
 import errno
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
+from ringway import retention
 from ringway.client import Client
 from ringway.errors import RefusedError
 from ringway.images import backup, libnbd, sinks
@@ -13,6 +14,8 @@ from ringway.images.formats import ImageError
 from ringway.images.libnbd import Handle, NbdError
 from ringway.images.ranges import Range, merged, pieces, total, without, zeros
 from ringway.images.transfer import OnStart, Pump, Transfer, transferring
+from ringway.labels import format_labels, inherited
+from ringway.results import Volume
 
 FORMATS = ("raw", "qcow2")
 _ALLOCATION, _LOST = "base:allocation", "x-ringway:lost"
@@ -96,9 +99,18 @@ class _Export:
         self._sink.put(memoryview(trailer), position)
 
 
-def _short_name(client: Client, volume: str) -> str:
+def _describe(client: Client, volume: str) -> Volume:
     (bdev,) = client.bdev_get_bdevs(volume)
-    return next(iter(bdev["aliases"]), bdev["name"]).rpartition("/")[2]
+    for each in client.bdev_lvol_get_lvols():
+        if each["uuid"] == bdev["uuid"]:
+            return each
+    raise RefusedError(f"bdev '{volume}' is not a volume")
+
+
+def _opened(image: str | os.PathLike[str] | int, force: bool) -> AbstractContextManager[Sink]:
+    if isinstance(image, int):
+        return nullcontext(sinks.Pipe(image))
+    return sinks.appearing_whole(Path(image), force)
 
 
 def export_image(
@@ -128,15 +140,13 @@ def export_image(
             "a delta with gaps would spoil its chain; --keep-going needs a full export"
         )
     libnbd.library()
-    name = _short_name(client, volume)
-    changed = since and f"qemu:dirty-bitmap:{_short_name(client, since)}"
+    source, base = _describe(client, volume), _describe(client, since) if since else None
+    changed = f"qemu:dirty-bitmap:{base['name']}" if base else None
+    is_backup = image_format == "qcow2" and not keep_going
     contexts = (_ALLOCATION, _LOST, *([changed] if changed else []))
+    marked = retention.backing_up(client, source, base) if is_backup else nullcontext()
     try:
-        with (
-            nullcontext(sinks.Pipe(image))
-            if isinstance(image, int)
-            else sinks.appearing_whole(Path(image), force)
-        ) as sink:
+        with marked, _opened(image, force) as sink:
             started = client.bdev_lvol_export(volume, since=since, bytes_per_sec=rate)
             with transferring(client, started, on_start, contexts) as transfer:
                 if since and not (started["image_id"] and started["base_id"]):
@@ -147,7 +157,13 @@ def export_image(
                 else:
                     # What may have gaps is no base for a delta.
                     ids = None if keep_going else started["image_id"], started["base_id"]
-                    manifest = backup.Manifest(name, *ids, transfer.size, transfer.block_size)
+                    manifest = backup.Manifest(
+                        source["name"],
+                        *ids,
+                        transfer.size,
+                        transfer.block_size,
+                        labels=format_labels(inherited(source["labels"])),
+                    )
                     manifest = manifest._replace(encrypted=int(started.get("encrypted", False)))
                     export.write_qcow2(manifest, changed)
     except ImageError as error:

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -27,6 +27,7 @@ from ringway.images.ranges import (
 )
 from ringway.images.streams import Stream
 from ringway.images.transfer import OnStart, Pump, Transfer, transferring
+from ringway.labels import inherited, parse_labels
 from ringway.units import GIB, KIB, round_up
 
 LAYERS_MAX = 4
@@ -101,6 +102,7 @@ class _Import:
         self._hole = min(store["cluster_size"], _HOLE_BYTES_MAX)
         self.limit = max(store["total_data_clusters"] * store["cluster_size"], UNPACKED_BYTES)
         self.snapshot: str | None = None
+        self.labels: Mapping[str, str] | None = None
         self.key_file: str | None = None
 
     @contextmanager
@@ -110,6 +112,9 @@ class _Import:
         """Without a manifest, the volume starts with one block, and is grown."""
         self._block = block_size or self._block
         name = self._snapshot_name(manifest.name) if manifest and manifest.image_id else None
+        brought = (
+            inherited(parse_labels([manifest.labels])) if manifest and manifest.labels else None
+        )
         started = self._client.bdev_lvol_import(
             self._store,
             self._name,
@@ -119,6 +124,7 @@ class _Import:
             snapshot_name=name,
             block_size=block_size,
             bytes_per_sec=self._rate,
+            labels=self.labels or brought,
         )
         self.snapshot = name and f"{self._store}/{name}"
         with transferring(self._client, started, self._on_start) as transfer:
@@ -330,16 +336,18 @@ def import_image(
     rate: int | None = None,
     on_start: OnStart | None = None,
     key_file: str | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> Imported:
     """Import a file, or what a descriptor gives, as STORE/VOLUME. A failure changes nothing.
 
     `raw` takes the bytes as the disk, whatever they look like. `block_size` overrides what the
     image suggests. `max_size` bounds what the image unpacks to, and `rate` is in bytes a second.
-    With `key_file` it is a LUKS image, and becomes an encrypted volume. Raises a RingwayError.
+    With `key_file` it is a LUKS image, and becomes an encrypted volume. Any `labels` take the place
+    of a backup's. Raises a RingwayError.
     """
     libnbd.library()
     work = _Import(client, volume, rate, on_start)
-    work.limit, work.block_size = max_size or work.limit, block_size
+    work.limit, work.block_size, work.labels = max_size or work.limit, block_size, labels
     work.key_file = key_file
     name = "the input" if isinstance(image, int) else os.fspath(image)
     try:
@@ -347,6 +355,10 @@ def import_image(
             work.run(source, raw)
     except ImageError as error:
         raise RefusedError(f"{name} {error}") from error
+    except libnbd.NbdError as error:
+        if error.code != errno.ENOSPC:
+            raise
+        raise RefusedError(f"{error}; the store is full, or the volume's quota is") from error
     except OSError as error:
         raise RefusedError(f"{name}: {error.strerror or error}") from error
     return Imported(client.bdev_get_bdevs(volume)[0]["uuid"], work.snapshot)
