@@ -93,8 +93,12 @@ def test_a_backup_brings_its_labels_unless_others_are_given(pool):
         pool.ok(f"volume export pool/a@{name} {{dir}}/{name}.qcow2 {since}")
         pool.ok(f"volume import {{dir}}/{name}.qcow2 pool/same")
         pool.ok(f"volume import {{dir}}/{name}.qcow2 pool/other --label owner=bolt")
+    pool.ok("volume label pool/other tier=b")
     found = labels(pool)
-    for volume, expected in (("same", {"tenant": "acme"}), ("other", {"owner": "bolt"})):
+    for volume, expected in (
+        ("same", {"tenant": "acme"}),
+        ("other", {"owner": "bolt", "tier": "b"}),
+    ):
         assert [found[volume + end] for end in ("", "@one", "@two")] == [expected] * 3
 
     (pool.folder / "big.raw").write_bytes(b"x" * 3 * MIB)

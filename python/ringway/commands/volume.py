@@ -245,7 +245,11 @@ def label(
         client.bdev_lvol_set_labels(item.name, changes)
     passed_on = {key: value for key, value in changes.items() if not key.startswith(OWN_PREFIX)}
     for row in inventory.volumes(host) if passed_on and not flags["no_snapshots"] else []:
-        if row["snapshot_of_uuid"] == item.facts["uuid"]:
+        # What a restore leaves under a volume was not taken of it, and has only its name.
+        is_restored = row["type"] == "snapshot" and row["name"].startswith(f"{item.name}@")
+        if row["snapshot_of_uuid"] == item.facts["uuid"] or (
+            is_restored and not row["snapshot_of_uuid"]
+        ):
             client.bdev_lvol_set_labels(row["uuid"], passed_on)
     row = inventory.only(inventory.volumes(Host(client)), item.name)
     report(f"{item.name} has {format_labels(row['labels']) or 'no labels'}.", flags["as_json"], row)
