@@ -207,3 +207,27 @@ def test_a_move_carries_labels_and_an_evacuation_quotas_too(rig):
     assert {each["name"]: each["labels"] for each in client.bdev_lvol_get_lvols("new")} == before
     assert [quota["size"] for quota in client.bdev_lvol_get_quotas("new")] == [MIB, 5 * MIB]
     assert used(pool, "new") == {"tenant=acme": PER_MIB + 1, "tenant=other": 0}
+
+
+def test_labels_that_fill_the_catalog_are_refused_and_deleting_makes_room(start_rig):
+    rig = start_rig()
+    client = rig.daemon.client
+    client.bdev_lvol_create_lvstore(rig.bdev("base", size=8 * MIB), "pool", cluster_sz=CLUSTER)
+    most = {f"{number}".ljust(63, "k"): "v" * 63 for number in range(4)}
+    for number in range(128):
+        client.bdev_lvol_create("pool", f"v{number}", 1, thin_provision=True, labels=most)
+    client.bdev_lvol_create("pool", "bare", 1, thin_provision=True)
+    taken = 0
+    for count in (128, 16, 1):
+        with refused(-errno.ENOSPC, "limit"):
+            while True:
+                client.bdev_lvol_snapshot_group(
+                    {f"pool/v{n}": f"s{taken + n}" for n in range(count)}
+                )
+                taken += count
+    assert taken + 128 == (MIB - 256 - 128) // (128 + 8 + 512)
+    with refused(-errno.ENOSPC, "no room for more labels"):
+        client.bdev_lvol_set_labels("pool/bare", most)
+    client.bdev_lvol_delete("pool/s0")
+    client.bdev_lvol_set_labels("pool/bare", most)
+    assert client.bdev_lvol_check_lvstore("base")["damage_count"] == 0

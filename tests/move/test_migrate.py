@@ -153,7 +153,12 @@ def test_a_scsi_controller_and_a_thick_volume_go_to_another_store(hosts):
     home, away = hosts.home, hosts.away
     away.client.bdev_lvol_rename_lvstore("pool", "other")
     home.client.bdev_lvol_create(
-        "pool", "lun", 1, thin_provision=False, clear_method="write_zeroes"
+        "pool",
+        "lun",
+        1,
+        thin_provision=False,
+        clear_method="write_zeroes",
+        labels={"tenant": "acme"},
     )
     scsi = ScsiRig(home.rig)
     scsi.create("scsi", migratable=True)
@@ -179,6 +184,7 @@ def test_a_scsi_controller_and_a_thick_volume_go_to_another_store(hosts):
     assert initiator.read(0, at=(3, 0)) == b"s" * 512
     lun = away.volumes()["other/lun"]
     assert (lun["is_thin_provisioned"], lun["clear_method"]) == (False, "write_zeroes")
+    assert lun["labels"] == {"tenant": "acme"}
 
 
 def test_what_changes_during_the_copy_is_not_left_behind(hosts):

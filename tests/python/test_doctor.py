@@ -27,7 +27,7 @@ def test_this_host_with_and_without_a_daemon(op):
 
 
 def test_a_store_that_fills_up_and_a_drive_that_goes(pool):
-    pool.ok("volume create pool/thin 1G --disk vm0")
+    pool.ok("volume create pool/thin 200M --disk vm0")
     expect(findings(pool, "storage"), "ok")
     free = pool.json("store list")[0]["free"]
     pool.ok(f"volume create pool/thick {free - (1 << 20)} --thick")

@@ -6,6 +6,7 @@ import pytest
 
 from lvol.reader import Reader
 from python.findings import expect, findings
+from python.metrics import Metrics
 from ringway.labels import Selector, parse_labels
 from support.blk import Op
 from support.frontend import ALL_PROTOCOL
@@ -204,6 +205,10 @@ def test_three_tenants_from_one_image_and_one_overruns_and_is_removed(pool):
             guests[name].verify(cluster * CLUSTER_SECTORS)
     assert [row["used"] // MIB for row in pool.json("quota list")] == [5, 5, 8]
     expect(findings(pool, "storage"), "failure", "tenant=cora", "writes back (1) (disks: cora)")
+    metrics = Metrics(pool.ok("exporter --once --selector tenant=cora"))
+    assert (
+        metrics("quota_used_bytes") == metrics("quota_size_bytes", label="tenant=cora") == 8 * MIB
+    )
     assert not guests["cora"].is_done(held)
 
     line = "teardown --selector tenant=cora"

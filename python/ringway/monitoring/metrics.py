@@ -243,6 +243,13 @@ def _labels(host: Host) -> Iterator[Metric]:
         yield _metric(f"{kind}_label_info", f"A label of a {kind}.", f"{name} key value", pairs)
 
 
+def _quotas(client: Client, selector: Selector) -> Iterator[Metric]:
+    rows = [row for row in inventory.quotas(client) if selector.matches(row["labels"])]
+    for key, description in (("size", "A quota's size."), ("used", "What is charged to it.")):
+        values = [((row["store"], row["label"]), row[key]) for row in rows]
+        yield _metric(f"quota_{key}_bytes", description, "store label", values)
+
+
 def _usage(client: Client, selector: Selector) -> Iterator[Metric]:
     """Each account is a series of its own, so that none falls when another is dropped."""
     recent = time.time() - CLOSED_SHOWN_S
@@ -303,6 +310,7 @@ class DaemonCollector(Collector):
                 if self._selector:
                     _narrow(metrics, chosen)
                 metrics += _usage(client, self._selector)
+                metrics += _quotas(client, self._selector)
             except RingwayError as error:
                 metrics, failure = [], str(error)
             if failure != self._failure:
