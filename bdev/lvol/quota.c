@@ -14,9 +14,9 @@ static int compare(const void *one, const void *other)
 /* The label has the key of the store's quotas. */
 static struct lvol_quota *find(const struct lvol_store *store, const struct label *label)
 {
-    return store->quota_count ? bsearch(&(struct lvol_quota){*label}, store->quotas,
-                                        store->quota_count, sizeof(*store->quotas), compare)
-                              : NULL;
+    return store->quotas ? bsearch(&(struct lvol_quota){*label}, store->quotas, store->quota_count,
+                                   sizeof(*store->quotas), compare)
+                         : NULL;
 }
 
 static bool takes_key(const struct lvol_store *store, const struct label *label)
