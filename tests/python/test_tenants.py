@@ -104,7 +104,8 @@ def test_a_backup_brings_its_labels_unless_others_are_given(pool):
 
     (pool.folder / "big.raw").write_bytes(b"x" * 3 * MIB)
     pool.ok("quota set pool tenant=acme 2M")
-    pool.refused("volume import {dir}/big.raw pool/big --label tenant=acme", "quota")
+    result = pool.run("volume import {dir}/big.raw pool/big --label tenant=acme")
+    assert (result.exit_code, "quota" in result.stderr, labels(pool)) == (1, True, found)
 
 
 def test_teardown_takes_only_the_tenant_s_and_checks_all_first(pool):

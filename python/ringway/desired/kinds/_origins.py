@@ -115,13 +115,12 @@ def import_volume(client: Client, item: Item) -> None:
         raw=raw,
         block_size=block_size,
         key_file=item.settings.get("key_file"),
+        labels=item.settings.get("labels"),
     )
     try:
         has = size_of(client.bdev_get_bdevs(imported.uuid)[0])
         if size and round_up(size, MIB) < has:
             raise RefusedError(f"its image has {exact_size(has)}; declare at least that size")
-        if labels := item.settings.get("labels"):
-            client.bdev_lvol_set_labels(imported.uuid, labels)
         if item.settings.get("allow_discards"):
             client.bdev_luks_set_key(imported.uuid, allow_discards=True)
         _finish(client, item, imported.uuid, has)
