@@ -116,6 +116,14 @@ class Methods(Connection):
             lvs_name=lvs_name,
         )
 
+    def bdev_export(self, name: str) -> results.Started:
+        """Start a transfer out of any bdev, and keep writers off it until that ends.
+
+        Returns job, and the uuid, size and block_size of the bdev
+        """
+        result: results.Started = self._invoke("bdev_export", name=name)
+        return result
+
     def bdev_get_bdevs(
         self, name: str | None = None, *, timeout: int | None = None
     ) -> list[results.Bdev]:
@@ -658,6 +666,40 @@ class Methods(Connection):
             block_size=block_size,
             bytes_per_sec=bytes_per_sec,
             labels=labels,
+        )
+        return result
+
+    def bdev_lvol_import_spdk(
+        self,
+        lvs_name: str,
+        lvol_name: str,
+        lvol_uuid: str,
+        size: int,
+        block_size: int,
+        *,
+        snapshot_name: str | None = None,
+        thin_provision: bool | None = None,
+        read_only: bool | None = None,
+        bytes_per_sec: int | None = None,
+    ) -> results.Started:
+        """Start a transfer into a volume that comes from SPDK. Its disks get SPDK's names.
+
+        size: Bytes
+        snapshot_name: It starts as a clone of this
+        read_only: It ends as a snapshot
+        Returns job, and the uuid, size and block_size of the unfinished volume
+        """
+        result: results.Started = self._invoke(
+            "bdev_lvol_import_spdk",
+            lvs_name=lvs_name,
+            lvol_name=lvol_name,
+            lvol_uuid=lvol_uuid,
+            size=size,
+            block_size=block_size,
+            snapshot_name=snapshot_name,
+            thin_provision=thin_provision,
+            read_only=read_only,
+            bytes_per_sec=bytes_per_sec,
         )
         return result
 

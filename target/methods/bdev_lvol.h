@@ -12,6 +12,8 @@ struct lvol_store *find_store(const char *uuid, const char *name, struct error *
 /* For a method that takes a store's volumes away: uuid or lvs_name, and force. */
 struct lvol_store *parse_store_to_remove(json_t *params, struct error *error);
 struct lvol *find_volume(const char *name, struct error *error);
+/* The result of a method that has started a transfer into or out of this bdev. */
+json_t *describe_transfer(struct job *job, const struct bdev *bdev);
 /* NULL for the default. */
 const char *clear_method_name(enum lvol_clear clear);
 bool parse_clear_method(const char *text, enum lvol_clear *clear, struct error *error);

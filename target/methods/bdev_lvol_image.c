@@ -28,11 +28,11 @@ static struct lvol *find_still(const char *name, struct error *error)
                : NULL;
 }
 
-static json_t *describe_transfer(struct job *job, const struct lvol *lvol)
+json_t *describe_transfer(struct job *job, const struct bdev *bdev)
 {
     return json_pack("{sI so sI si}", "job", (json_int_t)job_id(job), "uuid",
-                     uuid_to_json(lvol->record.uuid), "size", (json_int_t)lvol->record.size,
-                     "block_size", lvol->bdev.block_size);
+                     uuid_to_json(bdev->uuid), "size", (json_int_t)bdev->size, "block_size",
+                     bdev->block_size);
 }
 
 /**
@@ -67,7 +67,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_import)
         !(options.store = find_store(uuid, store_name, error)) ||
         import_start(&options, &job, &lvol, error) < 0)
         return NULL;
-    return describe_transfer(job, lvol);
+    return describe_transfer(job, &lvol->bdev);
 }
 
 /**
@@ -117,7 +117,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_export)
     if (transfer_start(&options, &job, error) < 0)
         return NULL;
 
-    json_t *result = describe_transfer(job, lvol);
+    json_t *result = describe_transfer(job, &lvol->bdev);
     json_object_set_new(result, "encrypted", json_boolean(lvol_is_encrypted(lvol)));
     json_object_set_new(result, "image_id", image_id_to_json(lvol));
     json_object_set_new(result, "base_id", image_id_to_json(since));

@@ -40,8 +40,7 @@ static struct lvol *find_named(const struct lvol_store *store, const char *name)
     return NULL;
 }
 
-/* An unfinished volume that no job has is what a killed daemon has left of an earlier try. */
-static int free_name(struct lvol_store *store, const char *name, struct error *error)
+int import_free_name(struct lvol_store *store, const char *name, struct error *error)
 {
     struct lvol *lvol = find_named(store, name);
 
@@ -216,14 +215,30 @@ int import_start(const struct import_options *options, struct job **job, struct 
                     "'image_id' and 'snapshot_name' go together, and 'base_id' needs them");
     uuid_copy(volume.image_id, options->image_id);
     rc = is_delta ? find_base(options, &target, &volume.parent, error)
-                  : free_name(options->store, options->name, error);
+                  : import_free_name(options->store, options->name, error);
     if (rc == 0 && is_delta)
         volume.labels = labels_inherited(&target->record.labels);
-    if (rc < 0 || (is_backup && (rc = free_name(options->store, volume.name, error)) < 0) ||
+    if (rc < 0 || (is_backup && (rc = import_free_name(options->store, volume.name, error)) < 0) ||
         (rc = lvol_create(options->store, &volume, created, error)) < 0)
         return rc;
 
     if ((rc = start_job(options, *created, target, job, error)) < 0)
+        discard(*created);
+    return rc;
+}
+
+int import_start_volume(struct lvol_store *store, struct lvol_options volume,
+                        uint64_t bytes_per_second, struct job **job, struct lvol **created,
+                        struct error *error)
+{
+    const struct import_options options = {.bytes_per_second = bytes_per_second};
+    int rc;
+
+    volume.flags |= LVOL_IMPORTING;
+    if (volume.ends_read_only)
+        uuid_generate_random(volume.image_id);
+    if ((rc = lvol_create(store, &volume, created, error)) == 0 &&
+        (rc = start_job(&options, *created, NULL, job, error)) < 0)
         discard(*created);
     return rc;
 }

@@ -30,6 +30,12 @@ struct import_options {
 /* Needs a claim on the store. `created` is the unfinished volume. */
 int import_start(const struct import_options *options, struct job **job, struct lvol **created,
                  struct error *error);
+/* The same for a volume that is given in full. With `ends_read_only` it ends as a snapshot. */
+int import_start_volume(struct lvol_store *store, struct lvol_options volume,
+                        uint64_t bytes_per_second, struct job **job, struct lvol **created,
+                        struct error *error);
+/* Refuses a name that is taken, unless by what a killed daemon has left of an import: that goes. */
+int import_free_name(struct lvol_store *store, const char *name, struct error *error);
 /* For a store that has just been opened. Deletes the volumes whose imports were cut short. */
 void import_sweep(struct lvol_store *store);
 /* What a snapshot shares with all its restored copies. NULL for a volume that can still change. */

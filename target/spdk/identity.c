@@ -2,11 +2,18 @@
 
 #include <string.h>
 
+#include "bdev/lvol.h"
 #include "target/spdk/adapter.h"
 
 bool spdk_identity_is_default(const struct bdev *bdev)
 {
-    return spdk_settings.identity == IDENTITY_SPDK;
+    struct label label;
+
+    if (spdk_settings.identity != IDENTITY_BY_ORIGIN)
+        return spdk_settings.identity == IDENTITY_SPDK;
+    return bdev->ops == &lvol_ops &&
+           labels_find(&lvol_of(bdev)->record.labels, SPDK_LABEL_KEY, &label) &&
+           strcmp(label.value, SPDK_LABEL_VALUE) == 0;
 }
 
 int spdk_identity_choose(const struct bdev *bdev, const char *given, bool was_served, bool *is_spdk,

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from crc32c import crc32c
+
 from ringway.bench.errors import CannotRunError
 from ringway.bench.work import MIB
 
@@ -35,11 +37,7 @@ def _columns(sectors: "array[int]", first: int, step: int, each: int, values: "a
 
 class _Image:
     def __init__(self, file: BinaryIO) -> None:
-        try:
-            from crc32c import crc32c  # noqa: PLC0415 (only these rows need it)
-        except ImportError:
-            raise CannotRunError("it needs the Python package crc32c") from None
-        self._file, self._crc = file, crc32c
+        self._file = file
         file.seek(CATALOGS[0])
         catalog = file.read(MIB)
         records, self._store, features = struct.unpack_from("<I8s16xQ", catalog, 12)
@@ -52,7 +50,7 @@ class _Image:
         view = memoryview(sectors).cast("B")
         for number, at in enumerate(range(0, len(view), SECTOR), first_number):
             struct.pack_into("<8sI", view, at + 496, self._store, number)
-            struct.pack_into("<I", view, at + 508, self._crc(view[at : at + 508]))
+            struct.pack_into("<I", view, at + 508, crc32c(view[at : at + 508]))
         return view
 
     def write(self, stretches: Iterator[tuple[int, int]], skip: int, data: memoryview) -> None:
@@ -70,7 +68,7 @@ class _Image:
 
     def use_slot_sectors(self, count: int) -> None:
         struct.pack_into("<I", self._catalog, 152, count)
-        struct.pack_into("<I", self._catalog, 8, self._crc(self._catalog[12:]))
+        struct.pack_into("<I", self._catalog, 8, crc32c(self._catalog[12:]))
         for offset in CATALOGS:
             self._file.seek(offset)
             self._file.write(self._catalog)

@@ -22,7 +22,7 @@ EXIT_DAMAGE = 3
 
 
 @contextmanager
-def _in_foreground(client: Client) -> Iterator[Callable[[int], None]]:
+def in_foreground(client: Client) -> Iterator[Callable[[int], None]]:
     """Gives what to call with a job's id, for a progress bar. SIGTERM cleans up as Ctrl-C does."""
     watchers: list[threading.Thread] = []
 
@@ -85,7 +85,7 @@ def import_image(client: Client, /, image: str, target: str, raw: bool, **option
         raise click.BadParameter("give both names, as in pool/golden", param_hint="STORE/VOLUME")
     if (store := find(Host(client), "store", store_name)).missing:
         raise click.ClickException(f"{store.key} is missing: {store.missing}")
-    with _in_foreground(client) as on_start:
+    with in_foreground(client) as on_start:
         imported = importing.import_image(
             client, _path_or_descriptor(image, 0), target, raw=raw, on_start=on_start, **options
         )
@@ -131,7 +131,7 @@ def export_image(
     since = since and find(host, "volume", snapshot_name(host, volume, since, source)).name
     if not options["image_format"] and image.lower().endswith(".qcow2"):
         options["image_format"] = "qcow2"
-    with _in_foreground(client) as on_start:
+    with in_foreground(client) as on_start:
         lost = exporting.export_image(
             client, source, output, since=since, on_start=on_start, **options
         )

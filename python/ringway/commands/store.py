@@ -4,7 +4,7 @@ import click
 
 from ringway import inventory
 from ringway.client import Client
-from ringway.commands import _changes, _check, _moves
+from ringway.commands import _changes, _check, _moves, _spdk
 from ringway.commands._arguments import (
     Value,
     check_free,
@@ -38,7 +38,7 @@ COLUMNS = [
 _ON_FULL = click.Choice(ON_FULL, case_sensitive=False)
 
 
-@click.group(commands=[_check.check, _moves.evacuate])
+@click.group(commands=[_check.check, _moves.evacuate, _spdk.import_spdk])
 def store() -> None:
     """Make, open and close the stores that hold volumes."""
 

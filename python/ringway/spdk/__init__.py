@@ -1,0 +1,1 @@
+"""Reads the volume stores of SPDK, and copies them into Ringway's."""
