@@ -124,8 +124,8 @@ RPC_METHOD(vhost_scsi_controller_add_target)
                    OPTIONAL("identity", &identity), OPTIONAL("exist_ok", &exist_ok)) ||
         !find_scsi(name, error) || !(bdev = find_bdev_to_serve(bdev_name, name, error)) ||
         !(scsi = find_scsi(name, error)) ||
-        spdk_identity_choose(bdev_shown(bdev), identity, serial.keep || restoring_state,
-                             &options.as_spdk, error) < 0)
+        spdk_identity_choose(bdev_shown(bdev), identity, restoring_state, &options.as_spdk, error) <
+            0)
         return NULL;
     if (exist_ok && (existing = find_lun_of(&scsi->port, bdev))) {
         options.as_spdk = identity ? options.as_spdk : existing->options.as_spdk;

@@ -74,14 +74,35 @@ static void make_integers(json_t *container)
             make_integers(value);
 }
 
-/* Ringway has one histogram, of all requests. A host must not fail to start for want of another. */
-static void drop_histogram_options(json_t *params)
+/* A single call that asks for one of these is refused. A host must not fail to start for that. */
+static void drop_hints(const char *method, json_t *params)
 {
-    static const char *const options[] = {"opc", "granularity", "min_nsec", "max_nsec"};
+    static const struct {
+        const char *method, *key;
+    } hints[] = {
+        {"bdev_aio_create", "nowait"},
+        {"bdev_enable_histogram", "granularity"},
+        {"bdev_enable_histogram", "max_nsec"},
+        {"bdev_enable_histogram", "min_nsec"},
+        {"bdev_enable_histogram", "opc"},
+        {"bdev_malloc_create", "optimal_io_boundary"},
+        {"bdev_null_create", "optimal_write_size"},
+        {"bdev_null_create", "preferred_unmap_alignment"},
+        {"bdev_null_create", "preferred_unmap_granularity"},
+        {"bdev_null_create", "preferred_write_alignment"},
+        {"bdev_null_create", "preferred_write_granularity"},
+        {"bdev_nvme_attach_controller", "allow_unrecognized_csi"},
+    };
 
-    for (size_t i = 0; i < ARRAY_SIZE(options); i++)
-        if (json_object_del(params, options[i]) == 0)
-            log_input("bdev_enable_histogram: '%s' has no effect in Ringway", options[i]);
+    for (size_t i = 0; i < ARRAY_SIZE(hints); i++) {
+        const json_t *value = json_object_get(params, hints[i].key);
+
+        if (strcmp(method, hints[i].method) != 0)
+            continue;
+        if (json_is_true(value) || json_integer_value(value) || json_string_length(value))
+            log_input("%s: '%s' has no effect in Ringway", method, hints[i].key);
+        json_object_del(params, hints[i].key);
+    }
 }
 
 void spdk_adapt_call(const char *method, json_t *params, bool *from_spdk)
@@ -90,11 +111,13 @@ void spdk_adapt_call(const char *method, json_t *params, bool *from_spdk)
     make_integers(params);
     if (!*from_spdk)
         return;
-    if (strcmp(method, "bdev_enable_histogram") == 0)
-        drop_histogram_options(params);
-    if (strcmp(method, "vhost_scsi_controller_add_target") == 0 &&
-        spdk_settings.identity != IDENTITY_RINGWAY && !json_object_get(params, "identity"))
-        json_object_set_new(params, "identity", json_string("spdk"));
+    drop_hints(method, params);
+    /* SPDK has served the file as it is, even if its guest has made it begin like an image. */
+    if (!strcmp(method, "bdev_aio_create") || !strcmp(method, "bdev_uring_create"))
+        json_object_update_missing_new(params, json_pack("{sb}", "raw", true));
+    if (!strcmp(method, "vhost_scsi_controller_add_target") &&
+        spdk_settings.identity != IDENTITY_RINGWAY)
+        json_object_update_missing_new(params, json_pack("{ss}", "identity", "spdk"));
 }
 
 bool spdk_allows_method(const char *method)

@@ -16,11 +16,11 @@ bool spdk_identity_is_default(const struct bdev *bdev)
            strcmp(label.value, SPDK_LABEL_VALUE) == 0;
 }
 
-int spdk_identity_choose(const struct bdev *bdev, const char *given, bool was_served, bool *is_spdk,
+int spdk_identity_choose(const struct bdev *bdev, const char *given, bool is_record, bool *is_spdk,
                          struct error *error)
 {
     if (given && strcmp(given, "spdk") != 0 && strcmp(given, "ringway") != 0)
         return fail(error, -EINVAL, "'identity' is 'ringway' or 'spdk', not '%.40s'", given);
-    *is_spdk = given ? strcmp(given, "spdk") == 0 : !was_served && spdk_identity_is_default(bdev);
+    *is_spdk = given ? strcmp(given, "spdk") == 0 : !is_record && spdk_identity_is_default(bdev);
     return 0;
 }

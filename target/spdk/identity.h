@@ -10,8 +10,8 @@
 /* Whether a disk on this bdev does, unless its call says otherwise. */
 bool spdk_identity_is_default(const struct bdev *bdev);
 /*
- * Reads a call's `identity`, which may be NULL. A disk that Ringway has served before would have it
- * in its call if it were SPDK's, so with `was_served` the default is Ringway's.
+ * Reads a call's `identity`, which may be NULL. A record would have it if it were SPDK's, so with
+ * `is_record` the default is Ringway's.
  */
-int spdk_identity_choose(const struct bdev *bdev, const char *given, bool was_served, bool *is_spdk,
+int spdk_identity_choose(const struct bdev *bdev, const char *given, bool is_record, bool *is_spdk,
                          struct error *error);

@@ -71,7 +71,14 @@ def test_a_script_s_disk_of_an_imported_volume(host):
     for target, name in enumerate(["data", "new"]):
         host.client.vhost_scsi_controller_add_target("s", target, f"pool/{name}")
     assert [vendor(host.rig, 0), vendor(host.rig, 1)] == [SPDK, RINGWAY]
-    page = host.rig.adopt(Initiator(host.daemon.socket("s"))).open().ask(b"\x12\1\x83\0\xff\0", 255)
+
+    # As `apply` makes a LUN anew.
+    lun = host.rig.controller("s")["backend_specific"]["scsi"][0]["luns"][0]
+    host.client.vhost_scsi_controller_remove_target("s", 0)
+    again = {"serial": lun["serial"], "keep_serial": True}
+    host.client.vhost_scsi_controller_add_target("s", 0, "pool/data", **again)
+    initiator = host.rig.adopt(Initiator(host.daemon.socket("s"))).open()
+    page = initiator.ask(bytes([0x12, 1, 0x83, 0, 255, 0]), 255)
     assert page[4:76].hex() == facts("host")["seen"]["data"]["identity"][-1]
 
 

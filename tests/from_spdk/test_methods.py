@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from ringway import Client, RpcError
 from support.blk import Op
 from support.memory import MIB
 from support.rig import CORE, INVALID_PARAMS, ONE_CORE, refused
@@ -188,3 +189,24 @@ def test_a_saved_split_is_not_clamped_to_a_file_that_has_shrunk(start_rig, tmp_p
     rig.file("a", 4 * MIB)
     rig.daemon.start()
     assert "ap3" in rig.bdev_names()
+
+
+def test_a_saved_file_may_have_what_a_single_call_may_not(rig):
+    (path := rig.file("guest")).write_bytes(b"QFI\xfb\0\0\0\3".ljust(MIB, b"\0"))
+    calls = [
+        ("bdev_aio_create", {"name": "a", "filename": str(path)}),
+        ("bdev_aio_create", {"name": "b", "filename": str(rig.file("b", MIB)), "nowait": True}),
+        (
+            "bdev_null_create",
+            {"name": "c", "num_blocks": 8, "block_size": 512, "optimal_write_size": 8},
+        ),
+    ]
+    for method, params in calls:
+        with pytest.raises(RpcError):
+            rig.rpc(method, **params)
+    with Client(rig.daemon.rpc_socket) as loader:
+        loader.call("iobuf_set_options", small_pool_count=8192)
+        for method, params in calls:
+            loader.call(method, **params)
+    assert rig.bdev_names() == ["a", "b", "c"]
+    assert "bdev_aio_create: 'nowait' has no effect" in rig.daemon.log()

@@ -6,9 +6,15 @@
 
 #define NAME_FIELD_BYTES 32
 
+/* A caller that repeats the serial of a long name must not change the WWN, which is of all of it.
+ */
 static const char *name_of(const struct scsi_lun *lun)
 {
-    return lun->options.serial[0] ? lun->options.serial : lun->bdev->name;
+    const char *serial = lun->options.serial, *name = lun->bdev->name;
+    bool is_repeat =
+        strlen(serial) == NAME_FIELD_BYTES - 1 && !strncmp(serial, name, strlen(serial));
+
+    return serial[0] && !is_repeat ? serial : name;
 }
 
 static void put_padded(uint8_t *field, size_t bytes, const char *text)

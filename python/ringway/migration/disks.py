@@ -148,6 +148,9 @@ class Cargo:
                     params.pop("cpumask", None)
                     if call["method"] in SERVING_CALLS:
                         params["keep_serial"] = True
+                    if call["method"] == "vhost_scsi_controller_add_target":
+                        # The other host's default may be SPDK's.
+                        params.setdefault("identity", "ringway")
                     yield call["method"], params
 
     def _check_disk(self, disk: Controller, here: Client) -> Iterable[str]:
