@@ -310,12 +310,12 @@ json_t *usage_describe(void)
 
     pthread_mutex_lock(&lock);
     close_orphans();
-    drop_expired();
     TAILQ_FOREACH (account, &accounts, link) {
         take_reading(account);
         json_array_append_new(list,
                               account_describe(account, folder ? &account->saved : &account->now));
     }
+    drop_expired(); /* with no state folder, nothing else would */
     pthread_mutex_unlock(&lock);
     return list;
 }

@@ -113,12 +113,14 @@ static void ignore_change(struct scsi_port *port, enum scsi_change change, unsig
 static int start(struct guest *guest, unsigned number, struct error *error)
 {
     static const struct coalescing coalescing;
+    static struct meter meter; /* there is one reactor */
     char name[16];
     struct bdev_memory_options disk = {.name = name, .num_blocks = GIB, .block_size = 512};
 
     snprintf(name, sizeof(name), "vm%u", number);
     guest->memory = (struct guest_memory){1, {{.size = sizeof(*guest), (char *)guest}}};
     guest->scsi.port = (struct scsi_port){.name = "port", .changed = ignore_change};
+    guest->blk.controller.meters = guest->scsi.controller.meters = &meter;
     for (unsigned slot = 0; slot < RING_SIZE; slot++)
         build(guest, &guest->requests[slot]);
     if (bdev_null_create(&disk, &guest->blk.bdev, error) < 0 ||

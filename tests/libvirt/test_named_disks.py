@@ -39,6 +39,25 @@ def test_a_defined_domain_keeps_its_disk(rig, libvirtd, ringway, domain_xml, app
     assert rig.rpc("vhost_get_controllers") == []
 
 
+def test_usage_is_summed_by_domain(rig, libvirtd, ringway, domain_xml):
+    for name, labels in (
+        ("boot", None),
+        ("data", None),
+        ("lent", {"vm": "other"}),
+        ("spare", None),
+    ):
+        rig.serve(name, labels=labels)
+        rig.connect(name).verify()
+    rig.disconnect()
+    libvirtd.define(domain_xml("web", "boot", "data", "lent"))
+    rows = json.loads(ringway("usage", "--json"))["rows"]
+    assert [(row["name"], row["disks"], row["writes"]) for row in rows if row["size"]] == [
+        ("other", ["lent"], 1),
+        ("web", ["boot", "data"], 2),
+        (None, ["spare"], 1),
+    ]
+
+
 def test_a_lun_needs_unplug_and_force_deletes(rig, libvirtd, serve, ringway, domain_xml):
     serve("scsi", scsi=True)
     libvirtd.define(domain_xml("vm", "scsi"))
