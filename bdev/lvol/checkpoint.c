@@ -112,6 +112,12 @@ int lvol_checkpoint(struct lvol_store *store)
         return 0;
 
     int rc = load_relaxed(&store->failed) ? -EIO : save(&checkpoint);
+    /* Whoever opens it next believes the memory log, unless the drive has failed a flush. */
+    if (rc < 0 && store->writer->log.memory && !store->has_flushed_as_failed &&
+        !load_relaxed(&store->flush_failed)) {
+        store->has_flushed_as_failed = true;
+        lvol_flush(store, LVOL_FLUSH_DATA);
+    }
     while (rc == 0 && checkpoint.next < checkpoint.end)
         reactor_call(reactor, settle_some, &checkpoint);
     lvol_barrier();
@@ -191,7 +197,8 @@ static void get_memory_log(struct lvol_store *store)
     struct lvol_log *log = &store->writer->log;
 
     store->has_asked_for_notes = true;
-    store_release(&log->memory, lvol_memory_log_create(store->super.uuid, lvol_bounds.notes));
+    if (!lvol_is_on_fabric(store))
+        store_release(&log->memory, lvol_memory_log_create(store->super.uuid, lvol_bounds.notes));
     log->room = log->memory ? lvol_bounds.notes : lvol_bounds.intents;
 }
 

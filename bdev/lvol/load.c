@@ -41,7 +41,8 @@ static int load_header(struct lvol_store *store, const struct lvol_catalog **sto
     if ((rc = lvol_read_super(store, error)) < 0 || (rc = refuse_overwritten(store, error)) < 0)
         return rc;
     /* A killed process may have left its last writes in the drive's cache. */
-    if ((rc = lvol_flush_base(store->base, LVOL_FLUSH_OPEN)) < 0 && !store->base->read_only)
+    if ((rc = lvol_flush_base(store->base, LVOL_FLUSH_OPEN)) < 0 && rc != -ECANCELED &&
+        !store->base->read_only)
         lvol_memory_logs_doubt(store->super.uuid);
     if (rc < 0 && !store->read_only)
         return fail(error, rc, "cannot flush bdev '%s'", store->base->name);

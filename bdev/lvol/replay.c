@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/log.h"
 #include "bdev/lvol/internal.h"
 #include "bdev/lvol/memory_log.h"
 
@@ -182,6 +181,28 @@ static int newer_first(const void *one, const void *other)
     return (a < b) - (a > b);
 }
 
+static bool is_missing(const struct lvol_replay *replay, const struct lvol_note *note)
+{
+    return (note->position & ~LVOL_NOTE_REWRITTEN) >= replay->pointer.origin &&
+           is_news(replay->store, &note->intent);
+}
+
+/* Their guests may still be running, and would never learn of the loss. */
+static void report_lost_notes(struct lvol_replay *replay, const struct lvol_memory_log *log)
+{
+    uint32_t lost = 0;
+
+    for (uint32_t i = 0; i < log->capacity; i++)
+        lost += is_missing(replay, &log->notes[i]);
+    if (!lost)
+        return;
+    lvol_note_damage(replay->findings,
+                     "its drive may have lost %u writes that were not flushed; "
+                     "stop the guests that made them",
+                     lost);
+    replay->findings->unreadable = true;
+}
+
 /* Applies the notes if the drive can be believed to have them, or else leaves them to their hash.
  */
 static int replay_notes(struct lvol_replay *replay, const struct lvol_memory_log *log)
@@ -195,16 +216,11 @@ static int replay_notes(struct lvol_replay *replay, const struct lvol_memory_log
         return -ENOMEM;
     for (uint32_t i = 0; i < log->capacity; i++) {
         notes[count] = log->notes[i];
-        count += (notes[count].position & ~LVOL_NOTE_REWRITTEN) >= replay->pointer.origin &&
-                 is_news(store, &notes[count].intent);
+        count += is_missing(replay, &notes[count]);
     }
     qsort(notes, count, sizeof(*notes), newer_first);
 
     bool believed = !count || (!log->is_in_doubt && drive_has_sample(store, notes, count));
-    if (!believed)
-        log_error("store '%s': bdev '%s' may have lost writes that were not flushed. Its volumes "
-                  "keep only those that can be verified, as after a power cut",
-                  store->catalog.name, store->base->name);
     for (uint32_t i = 0; rc == 0 && i < count; i++) {
         const struct lvol_intent *intent = &notes[i].intent;
 
@@ -259,6 +275,8 @@ int lvol_replay(struct lvol_store *store, struct lvol_findings *findings,
     lvol_scan(store, LVOL_LOG, 0, lvol_area_sectors(store, LVOL_LOG), collect, replay);
 
     int rc = follow_pointer(replay) ?: apply_checked(replay);
+    if (rc == 0 && store->found_notes)
+        report_lost_notes(replay, store->found_notes);
     if (replay->applied)
         store->replayed = replay;
     else

@@ -176,7 +176,8 @@ struct lvol_store {
     bool is_new_format;         /* on the drive */
     bool catalog_is_behind;     /* opening has found damage or dropped a layer */
     bool may_have_uncleared;
-    bool has_held_writes_up;   /* a pause has */
+    bool has_held_writes_up; /* a pause has */
+    bool has_flushed_as_failed;
     bool merge_failed;         /* so the worker does not try again */
     int bad_super, stale_copy; /* which copy needs mending, or -1 */
     struct lvol_run runs[LVOL_RUNS_MAX];

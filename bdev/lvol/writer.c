@@ -56,9 +56,7 @@ static bool place_step(struct lvol_step *step, struct bdev_io *io)
     step->logged = NULL;
     step->status = 0;
     step->contended = false;
-    /* A fabric's target can lose its cache in an outage, and fail no flush afterwards. */
-    step->is_urgent =
-        io->flags & BDEV_FUA || store->base->on_fabric || load_relaxed(&store->base->over_fabric);
+    step->is_urgent = io->flags & BDEV_FUA || lvol_is_on_fabric(store);
     if (io->op == BDEV_READ) {
         uint32_t entry = lvol_map_entry(&step->lvol->map, step->index);
         struct lvol_source source = lvol_resolve(store, entry, step->from, step->to);

@@ -166,6 +166,12 @@ void lvol_log_note_rewrite(struct lvol_log *log, const struct lvol_overlay *over
 /* All is settled, and the drive's log has been erased. */
 void lvol_log_restart(struct lvol_log *log, uint32_t capacity);
 
+/* Any thread. A fabric's target can lose its cache in an outage, and fail no flush afterwards. */
+static inline bool lvol_is_on_fabric(const struct lvol_store *store)
+{
+    return store->base->on_fabric || load_relaxed(&store->base->over_fabric);
+}
+
 static inline struct lvol_entry *lvol_log_entry(struct lvol_log *log, uint64_t position)
 {
     return &log->entries[position % log->room];

@@ -117,23 +117,38 @@ def test_acknowledged_writes_survive_kills_and_are_then_saved(killed):
     assert on_drive(killed) == expected
 
 
+def after_repair(pool, *words):
+    """The store is refused, and opens when its losses have been accepted."""
+    with refused(-errno.EUCLEAN, "--repair", *words):
+        pool.adopt()
+    pool.client.bdev_lvol_check_lvstore(bdev_name="base", repair=True)
+    pool.client.bdev_examine("base")
+    return pool.contents("vm")
+
+
 def test_a_drive_that_has_lost_a_write_shows_only_what_can_be_verified(killed):
     patch(killed.path, killed.path.read_bytes().index(b"c" * 512), b"another's data")
-    killed.adopt()
-    assert killed.contents("vm") == written(WRITES[:1])
-    assert "may have lost writes" in killed.rig.daemon.log()
+    assert after_repair(killed, "may have lost 2 writes") == written(WRITES[:1])
 
 
-def test_after_a_failed_flush_no_note_is_believed(start_rig):
+@pytest.mark.parametrize("writes", [WRITES, [*WRITES, AGAIN]], ids=["log", "checkpoint"])
+def test_after_the_drive_has_failed_no_note_is_believed(start_rig, writes):
     pool = Pool(start_rig(*ONE_CORE), faulty=True)
-    disk = clone_of(pool, GOLDEN)
+    pool.create("other")
+    disk, other = clone_of(pool, GOLDEN), pool.connect("other")
     pool.fault.set(hold=["flush"])
-    written([*WRITES, AGAIN], disk)
-    pool.fault.set(hold=[], fail=["flush"])
+    written(writes, disk)
+    for data in (b"x", b"y"):
+        other.write(0, data * 4096)
+    pool.fault.set(hold=[], fail=["write", "flush"])
     assert disk.run(Op.FLUSH).status == IOERR
+    (log,) = logs(pool.rig)
+    wait_until(lambda: log.read_bytes()[13], "a flush to fail")
     kill(pool.rig)
-    pool.adopt()
-    assert pool.contents("vm") == written([WRITES[0], WRITES[2]])
+    patch(pool.path, pool.path.read_bytes().index(b"y" * 4096), b"another's data")
+    kept = [write for write in WRITES if AGAIN not in writes or write[0] != CLUSTER]
+    assert after_repair(pool, "may have lost") == written(kept)
+    assert pool.contents("other") == bytes(MIB)
 
 
 @pytest.mark.parametrize("fate", ["gone", "another's", "short"])
@@ -145,11 +160,7 @@ def test_without_its_notes_a_store_opens_only_after_a_repair(killed, fate):
         os.truncate(log, 4096)
     else:
         log.chmod(0o666)
-    with refused(-errno.EUCLEAN, "socket folder", "--repair"):
-        killed.adopt()
-    killed.client.bdev_lvol_check_lvstore(bdev_name="base", repair=True)
-    killed.client.bdev_examine("base")
-    assert killed.contents("vm") == written(WRITES[:1])
+    assert after_repair(killed, "socket folder") == written(WRITES[:1])
 
 
 def test_a_store_that_was_changed_elsewhere_ignores_its_old_notes(killed, start_rig):

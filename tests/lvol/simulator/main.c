@@ -176,6 +176,9 @@ static void open_store(void)
 
     if (drive.writes != writes)
         violate("opening the store wrote to it");
+    if (rc == -EUCLEAN && power_was_cut && strstr(error.text, "may have lost"))
+        rc = lvol_store_check(&drive.bdev, &(struct lvol_check){.repairs = true}, &error)
+                 ?: lvol_store_open(&drive.bdev, LVOL_OPEN_PROBE, &store, &error);
     crashes_in_open += drive.crashed;
     if (drive.crashed)
         return;
