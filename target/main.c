@@ -17,6 +17,7 @@
 #include "bdev/backends/rbd.h"
 #include "bdev/core/bdev.h"
 #include "bdev/lvol/memory_log.h"
+#include "nvme/tcp/fence.h"
 #include "target/flags.h"
 #include "target/luks/errand.h"
 #include "target/objects/restore.h"
@@ -153,6 +154,10 @@ static int start(const struct flags *flags, struct error *error)
     rc = rc ?: rpc_server_listen_monitor(flags->monitor_socket, flags->monitor_group, error);
     if (rc == 0) {
         bdev_rbd_set_owner(flags->rpc_socket);
+        if (flags->no_rpc_server)
+            nvme_tcp_fence_start(flags->socket_dir, "/");
+        else
+            nvme_tcp_fence_start(flags->rpc_socket, "");
         rc = run(flags, error);
     }
     rpc_server_close();

@@ -3,6 +3,7 @@
 
 #include "bdev/backends/file.h"
 #include "bdev/backends/nvme/identity.h"
+#include "nvme/tcp/controller.h"
 
 #define NVME_RETRIES_DEFAULT 3
 
@@ -26,18 +27,28 @@ struct nvme_drive_record {
 /* A drive has a bdev NAMEnID for each namespace that can be served. */
 struct nvme_drive {
     char name[NAME_BYTES];
-    char given_address[PCI_ADDRESS_BYTES]; /* it may have been found at another */
-    struct nvme_drive_options options;
+    const char *title; /* for messages: its PCI address, or its NQN */
+    const struct nvme_transport *transport;
+    const struct nvme_identity *identity;
+    const struct nvme_namespaces *namespaces;
     struct nvme_drive_record record;
-    struct nvme_controller *controller;
-    struct nvme_channel *channels; /* one for each reactor */
     void (*appeared)(struct bdev *bdev);
     const struct nvme_namespace *newest_seen;
     TAILQ_ENTRY(nvme_drive) link;
+
+    /* On PCIe. Otherwise these are all zeros. */
+    struct nvme_controller *controller;
+    struct nvme_channel *channels;         /* one for each reactor */
+    char given_address[PCI_ADDRESS_BYTES]; /* it may have been found at another */
+    struct nvme_drive_options options;
+
+    /* Likewise on TCP. */
+    struct nvme_tcp_controller *tcp;
+    struct nvme_tcp_channel *tcp_channels;
 };
 
 extern TAILQ_HEAD(nvme_drive_list, nvme_drive) nvme_drives;
-extern const struct bdev_ops bdev_nvme_ops;
+extern const struct bdev_ops bdev_nvme_ops, bdev_nvme_tcp_ops;
 
 /* Whoever keeps records of drives. Both are optional, and are called in a task that has the drive.
  */
@@ -48,7 +59,7 @@ extern struct nvme_drive_observer {
     void (*replaced)(const struct bdev *bdev);
 } nvme_drive_observer;
 
-/* Claims its bdevs and the bus, which nvme_drive_detach() needs. Finding a drive claims only it. */
+/* Claims its bdevs and any bus, which nvme_drive_detach() needs. Finding a drive claims only it. */
 int nvme_drive_claim_all(const struct nvme_drive *drive, struct error *error);
 /* One task at a time opens or closes drives. */
 int nvme_claim_bus(struct error *error);
@@ -70,6 +81,20 @@ struct nvme_attachment {
 
 int nvme_drive_attach_with(const struct nvme_attachment *attachment, struct nvme_drive **attached,
                            struct error *error);
+
+struct nvme_tcp_attachment {
+    const char *name;
+    struct nvme_tcp_settings settings;
+    struct nvme_tcp_path paths[NVME_TCP_PATHS_MAX];
+    unsigned path_count;
+    const struct drive_identity *expected;
+    bool (*gives_up)(void); /* may be NULL. It is asked during each wait, without the lock */
+    void (*appeared)(struct bdev *bdev);
+};
+
+int nvme_tcp_drive_attach(struct nvme_tcp_attachment *attachment, struct nvme_drive **attached,
+                          struct error *error);
+
 /* Refuses an address at which a drive is attached. */
 int nvme_drive_check_unused(const char *address, struct error *error);
 /* Makes the record say what is so now. */
@@ -86,7 +111,7 @@ const char *nvme_drive_refusal(const struct nvme_drive *drive, const struct nvme
 /* How many commands have had their data copied. */
 uint64_t nvme_drive_copies(const struct nvme_drive *drive);
 
-/* For a bdev with bdev_nvme_ops. */
+/* For a bdev with bdev_nvme_ops or bdev_nvme_tcp_ops. */
 const struct nvme_drive *bdev_nvme_drive(const struct bdev *bdev);
 uint32_t bdev_nvme_nsid(const struct bdev *bdev);
 

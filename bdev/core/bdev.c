@@ -214,6 +214,7 @@ int bdev_inherit(struct bdev *layer, const struct bdev *base, struct error *erro
     layer->read_only = base->read_only;
     layer->on_volume = base->on_volume;
     layer->remote = base->remote;
+    layer->leaves_no_orphans = base->leaves_no_orphans;
     layer->on_fabric = base->on_fabric;
     layer->base = base;
     return 0;

@@ -141,6 +141,7 @@ struct bdev {
     uint32_t discard_bytes;       /* the least that a discard frees; 0: a physical block */
     uint64_t numa_nodes;          /* a bit for the node that the drive is on; 0 when unknown */
     bool remote;                  /* see bdev/core/remote.h */
+    bool leaves_no_orphans;       /* it is remote, yet nothing that it has ended can still land */
     bool on_fabric;               /* storage that other hosts can reach, or a split of it */
     bool over_fabric;             /* atomic: such storage is, or has been, anywhere under it */
     bool holds_ciphertext;  /* an encrypted volume: it is opened for no VM, and no other writer */

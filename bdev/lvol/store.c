@@ -83,7 +83,7 @@ int lvol_store_new(struct bdev *base, struct lvol_store **created, struct error 
         rc =
             fail(error, -EINVAL,
                  "bdev '%s' is shared with another daemon, and so cannot hold a store", base->name);
-    else if (base->remote)
+    else if (base->remote && !base->leaves_no_orphans)
         rc = fail(error, -EINVAL,
                   "bdev '%s' is on Ceph or on an NBD server, and so cannot hold a store",
                   base->name);

@@ -66,7 +66,13 @@ int nvme_identify_controller(const struct nvme_identifier *source, struct nvme_i
         .sgl = (raw.sgls & 3) && !(source->quirks & NVME_QUIRK_NO_SGL),
         .shadow_doorbells = raw.oacs & NVME_OACS_SHADOWS,
         .has_siblings = raw.cmic & NVME_CMIC_CONTROLLERS,
+        .traffic_keeps_alive = raw.ctratt & NVME_CTRATT_TRAFFIC_KEEPS_ALIVE,
+        .max_commands = raw.maxcmd,
+        .quiesce_ms = raw.cqt,
+        .keep_alive_step_ms = raw.kas * 100,
     };
+    if (raw.ioccsz * 16ULL > sizeof(struct nvme_command) && !raw.icdoff)
+        identity->capsule_data_bytes = MIN(raw.ioccsz * 16ULL - sizeof(struct nvme_command), GIB);
     /* A drive that names no limit for Write Zeroes often applies its transfer limit. */
     if ((raw.oncs & NVME_ONCS_ZEROES) && !(source->quirks & NVME_QUIRK_NO_WRITE_ZEROES))
         identity->max_zeroes_bytes = limit_bytes(limits.wzsl ?: raw.mdts);

@@ -22,6 +22,11 @@ struct nvme_identity {
     uint32_t max_discard_blocks; /* 0: there is no Dataset Management */
     bool volatile_cache, sgl, shadow_doorbells;
     bool has_siblings; /* other controllers may lead to the same namespaces */
+
+    /* On a fabric. Each is 0 if it is not stated. */
+    bool traffic_keeps_alive;
+    uint16_t max_commands, quiesce_ms;
+    uint32_t keep_alive_step_ms, capsule_data_bytes;
 };
 
 struct nvme_geometry {
@@ -29,12 +34,12 @@ struct nvme_geometry {
     uint8_t block_shift;
     bool read_only;
     bool zeroes_may_unmap;
-    uint64_t blocks; /* 0: the namespace is not active */
     uint32_t physical_block_bytes;
     uint32_t boundary_blocks; /* 0, or a power of two that a command had better not cross */
     uint8_t uuid[16];         /* its NGUID, or else its UUID, or zeros */
     uint64_t eui64;
     char refusal[96]; /* why it cannot be served, or "" */
+    uint64_t blocks;  /* 0: the namespace is not active. Last, as it alone can change */
 };
 
 int nvme_identify_controller(const struct nvme_identifier *source, struct nvme_identity *identity,

@@ -46,7 +46,9 @@ enum nvme_admin_opcode {
     NVME_IDENTIFY = 0x06,
     NVME_ABORT = 0x08,
     NVME_SET_FEATURES = 0x09,
+    NVME_GET_FEATURES = 0x0a,
     NVME_AWAIT_EVENT = 0x0c,
+    NVME_KEEP_ALIVE = 0x18,
     NVME_SET_SHADOWS = 0x7c,
 };
 
@@ -69,12 +71,14 @@ enum nvme_identify_kind {
 enum nvme_feature {
     NVME_FEATURE_QUEUES = 0x07,
     NVME_FEATURE_EVENTS = 0x0b,
+    NVME_FEATURE_KEEP_ALIVE = 0x0f,
 };
 
 enum nvme_log {
     NVME_LOG_ERRORS = 1,
     NVME_LOG_HEALTH = 2,
     NVME_LOG_CHANGED_NAMESPACES = 4,
+    NVME_LOG_DISCOVERY = 0x70,
 };
 
 #define NVME_EVENTS_HEALTH 0x1fU
@@ -90,6 +94,7 @@ enum nvme_log {
 #define NVME_STATUS_IS_PATH(status) (((status)&0x700) == 0x300)
 #define NVME_STATUS_INVALID_OPCODE 0x001
 #define NVME_STATUS_INVALID_FIELD 0x002
+#define NVME_STATUS_QUEUE_DELETED 0x008
 #define NVME_STATUS_FINAL 0x4000 /* "do not retry" */
 
 #define NVME_SGL_DATA 0x00
@@ -146,14 +151,21 @@ union nvme_id_controller {
     NVME_FIELD(80, uint32_t version);
     NVME_FIELD(88, uint32_t rtd3e); /* how long a shutdown takes, in microseconds */
     NVME_FIELD(92, uint32_t oaes);
+    NVME_FIELD(96, uint32_t ctratt);
     NVME_FIELD(256, uint16_t oacs);
+    NVME_FIELD(320, uint16_t kas); /* in units of 100 ms */
+    NVME_FIELD(386, uint16_t cqt);
+    NVME_FIELD(514, uint16_t maxcmd);
     NVME_FIELD(516, uint32_t nn);
     NVME_FIELD(520, uint16_t oncs);
     NVME_FIELD(525, uint8_t vwc);
     NVME_FIELD(536, uint32_t sgls);
+    NVME_FIELD(1792, uint32_t ioccsz); /* in units of 16 bytes, with the command */
+    NVME_FIELD(1800, uint16_t icdoff);
 };
 
 #define NVME_CMIC_CONTROLLERS (1U << 1)
+#define NVME_CTRATT_TRAFFIC_KEEPS_ALIVE (1U << 6)
 #define NVME_OACS_SHADOWS (1U << 8)
 #define NVME_ONCS_DATASET (1U << 2)
 #define NVME_ONCS_ZEROES (1U << 3)

@@ -17,6 +17,7 @@ static const struct meaning {
     {0x007, EIO, "aborted"},
     {0x00b, ENODEV, "invalid namespace or format"},
     {0x020, EROFS, "namespace is write-protected"},
+    {0x022, EIO, "data was damaged in transit"},
     {0x080, EIO, "block out of range"},
     {0x081, ENOSPC, "capacity exceeded"},
     {0x082, EIO, "namespace not ready"},

@@ -1,6 +1,7 @@
 /* Admin commands, one at a time, beside one standing request for events. */
 #include "nvme/pcie/admin.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -93,4 +94,20 @@ struct nvme_identifier nvme_admin_identifier(struct nvme_controller *controller)
 void nvme_admin_await_event(struct nvme_controller *controller)
 {
     send(controller, (struct nvme_command){NVME_AWAIT_EVENT}, &controller->event);
+}
+
+int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error)
+{
+    struct nvme_identifier source = nvme_admin_identifier(controller);
+    struct nvme_survey survey;
+    /* Only since version 1.2 does Identify give the version. */
+    int rc = nvme_survey_namespaces(&source, &controller->identity,
+                                    nvme_read(controller, NVME_VS) >= NVME_VERSION(1, 1), &survey,
+                                    error);
+
+    if (rc == 0 && nvme_namespaces_update(&controller->namespaces, &survey, source.name) &&
+        controller->changed)
+        controller->changed();
+    free(survey.geometries);
+    return rc;
 }

@@ -1,4 +1,4 @@
-/* What the files of the controller share. For nvme/ only, with the controller's lock. */
+/* What the files of the controller share. For nvme/pcie/ only, with the controller's lock. */
 #pragma once
 
 #include "nvme/pcie/controller.h"
@@ -25,6 +25,8 @@ int nvme_admin_read_log(struct nvme_controller *controller, uint8_t log, void *t
 struct nvme_identifier nvme_admin_identifier(struct nvme_controller *controller);
 /* The answer comes in controller->event. */
 void nvme_admin_await_event(struct nvme_controller *controller);
+/* Returns a negative errno. Keeps the list of namespaces in step with the drive. */
+int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error);
 /* Sleeps between looks at a drive, for longer as the wait goes on. False at the deadline. */
 bool nvme_pause(uint64_t start_ns, uint64_t timeout_ms);
 
@@ -43,9 +45,6 @@ int nvme_cache_count(struct nvme_controller *controller, struct error *error);
 /* Fails, and marks the cache, if writes that it held at the time of `before` may be gone. */
 int nvme_cache_check(struct nvme_controller *controller, struct nvme_cache_history before,
                      struct error *error);
-
-/* namespaces.c */
-int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error);
 
 /* watch.c. The controller's thread, which takes the lock itself. */
 void *nvme_watch(void *controller);

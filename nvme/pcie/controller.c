@@ -22,10 +22,7 @@ static void destroy(struct nvme_controller *controller)
         nvme_queue_free(controller->queues[i]);
     nvme_queue_free(controller->admin);
     dma_free(controller->pages, NVME_PAGES * NVME_PAGE);
-    for (struct nvme_namespace *ns = controller->namespaces, *next; ns; ns = next) {
-        next = ns->next;
-        free(ns);
-    }
+    nvme_namespaces_free(&controller->namespaces);
     pthread_mutex_destroy(&controller->lock);
     free(controller);
 }

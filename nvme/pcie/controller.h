@@ -8,7 +8,7 @@
 #pragma once
 
 #include "base/reactor.h"
-#include "nvme/core/identify.h"
+#include "nvme/core/namespaces.h"
 #include "nvme/core/timeouts.h"
 #include "nvme/pcie/device.h"
 #include "nvme/pcie/queue.h"
@@ -19,13 +19,6 @@ enum nvme_state {
     NVME_STUCK,     /* it will not stop, so its commands keep their buffers, and requests wait */
     NVME_FAILED,    /* requests fail, until a reset succeeds */
     NVME_REMOVED,   /* requests fail; to be closed */
-};
-
-/* Lives as long as its controller. A namespace that changes its format becomes a new one. */
-struct nvme_namespace {
-    struct nvme_geometry geometry; /* fixed, but for `blocks`, which can grow */
-    bool gone;                     /* no command may be sent to it any more */
-    struct nvme_namespace *next;
 };
 
 /* An admin command's outcome. */
@@ -51,12 +44,12 @@ struct nvme_controller {
 
     /* Any thread may load these. */
     enum nvme_state state;
-    struct nvme_namespace *namespaces; /* only ever added to */
-    uint64_t timeouts, aborts, resets, namespace_changes;
+    struct nvme_namespaces namespaces;
+    uint64_t timeouts, aborts, resets;
     struct error failure; /* in NVME_FAILED */
     struct nvme_cache_history cache;
 
-    /* For nvme/, under `lock`. */
+    /* For nvme/pcie/, under `lock`. */
     pthread_mutex_t lock;
     uint64_t capabilities;
     struct nvme_queue *admin;
@@ -64,13 +57,9 @@ struct nvme_controller {
     uint64_t pages_address;
     struct nvme_reply reply, event;
     bool admin_lost; /* a command got no answer, and has the data page until a reset */
-    bool scanned;    /* once, so what a scan finds from now on is a change */
     pthread_t thread;
     struct event closing;
 };
-
-#define nvme_foreach_namespace(ns, controller)                                                     \
-    for ((ns) = load_acquire(&(controller)->namespaces); (ns); (ns) = load_acquire(&(ns)->next))
 
 /*
  * Takes over the device, even if it fails. `quirks` are beside those of its model. `changed` may

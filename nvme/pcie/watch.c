@@ -4,16 +4,11 @@
  */
 #include "base/clock.h"
 #include "base/log.h"
+#include "nvme/core/event.h"
 #include "nvme/core/status.h"
 #include "nvme/pcie/admin.h"
 
 #define PERIOD_MS_MAX 100
-
-#define EVENT_TYPE(result) ((result)&7)
-#define EVENT_DETAIL(result) ((result) >> 8 & 0xff)
-#define EVENT_LOG(result) ((result) >> 16 & 0xff)
-#define EVENT_TYPE_ERROR 0
-#define EVENT_DETAIL_PERSISTENT 3
 
 struct order {
     struct nvme_queue *queue;
@@ -187,16 +182,11 @@ static const char *take_event(struct nvme_controller *controller)
     /* A drive that refuses the request would refuse the next one too. */
     if (!event.ended || event.status)
         return NULL;
-    if (EVENT_TYPE(event.result) == EVENT_TYPE_ERROR &&
-        EVENT_DETAIL(event.result) == EVENT_DETAIL_PERSISTENT)
+    if (nvme_event_is_fatal(event.result))
         return "it reports a persistent internal error";
 
-    /* Until its log has been read, a drive sends no more events of a type. */
-    unsigned log = EVENT_LOG(event.result);
-    nvme_admin_read_log(controller, log, page,
-                        log == NVME_LOG_CHANGED_NAMESPACES ? NVME_PAGE
-                        : log == NVME_LOG_ERRORS           ? 64
-                                                           : sizeof(union nvme_health));
+    unsigned log = nvme_event_log(event.result);
+    nvme_admin_read_log(controller, log, page, nvme_event_log_bytes(log));
     nvme_admin_await_event(controller);
     if (log == NVME_LOG_HEALTH) {
         log_limited(LOG_LEVEL_WARNING, "drive %s warns about its health: critical_warning is %#x",

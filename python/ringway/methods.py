@@ -1042,14 +1042,29 @@ class Methods(Connection):
         pin_guest_memory: bool | None = None,
         quirks: Sequence[str] | None = None,
         record: Mapping[str, object] | None = None,
+        trsvcid: str | None = None,
+        adrfam: str | None = None,
+        hostaddr: str | None = None,
+        subnqn: str | None = None,
+        hostnqn: str | None = None,
+        hdgst: bool | None = None,
+        ddgst: bool | None = None,
+        ctrlr_loss_timeout_sec: int | None = None,
+        reconnect_delay_sec: int | None = None,
+        fast_io_fail_timeout_sec: int | None = None,
+        multipath: str | None = None,
+        other_paths: Sequence[object] | None = None,
+        hostsvcid: str | None = None,
     ) -> list[str]:
-        """Take the drive at a PCI address, which is bound to vfio-pci.
+        """Take the drive at a PCI address, which is bound to vfio-pci, or connect to a
+        subsystem over TCP. With the name of such a subsystem, add a path to it.
 
         With `serial_number`, take only that drive, wherever it is. `pin_guest_memory` saves a
         copy, and corrupts the data of a VM that gives memory back, as by a balloon.
 
-        trtype: `PCIe`
+        trtype: `PCIe` or `TCP`
         record: For the saved state
+        other_paths: Each has `traddr`, and may have `trsvcid`, `adrfam` and `hostaddr`
         Returns the bdevs' names
         """
         result: list[str] = self._invoke(
@@ -1061,6 +1076,19 @@ class Methods(Connection):
             pin_guest_memory=pin_guest_memory,
             quirks=quirks,
             record=record,
+            trsvcid=trsvcid,
+            adrfam=adrfam,
+            hostaddr=hostaddr,
+            subnqn=subnqn,
+            hostnqn=hostnqn,
+            hdgst=hdgst,
+            ddgst=ddgst,
+            ctrlr_loss_timeout_sec=ctrlr_loss_timeout_sec,
+            reconnect_delay_sec=reconnect_delay_sec,
+            fast_io_fail_timeout_sec=fast_io_fail_timeout_sec,
+            multipath=multipath,
+            other_paths=other_paths,
+            hostsvcid=hostsvcid,
         )
         return result
 
@@ -1071,11 +1099,51 @@ class Methods(Connection):
         trtype: str | None = None,
         traddr: str | None = None,
         force: bool | None = None,
+        trsvcid: str | None = None,
+        adrfam: str | None = None,
+        hostaddr: str | None = None,
+        subnqn: str | None = None,
     ) -> None:
-        """Remove a drive's bdevs, and shut it down. With `force`, even under a connected VM."""
+        """Remove a drive's bdevs, and shut it down. With `force`, even under a connected VM. On
+        TCP, `traddr` removes only that path, unless it is the last.
+        """
         self._invoke(
-            "bdev_nvme_detach_controller", name=name, trtype=trtype, traddr=traddr, force=force
+            "bdev_nvme_detach_controller",
+            name=name,
+            trtype=trtype,
+            traddr=traddr,
+            force=force,
+            trsvcid=trsvcid,
+            adrfam=adrfam,
+            hostaddr=hostaddr,
+            subnqn=subnqn,
         )
+
+    def bdev_nvme_discover(
+        self,
+        traddr: str,
+        *,
+        trtype: str | None = None,
+        trsvcid: str | None = None,
+        adrfam: str | None = None,
+        hostaddr: str | None = None,
+        hostnqn: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """List the paths to subsystems that a target offers this host.
+
+        trsvcid: By default 8009
+        Returns each with trtype, adrfam, traddr, trsvcid, subnqn and needs_tls
+        """
+        result: list[dict[str, Any]] = self._invoke(
+            "bdev_nvme_discover",
+            traddr=traddr,
+            trtype=trtype,
+            trsvcid=trsvcid,
+            adrfam=adrfam,
+            hostaddr=hostaddr,
+            hostnqn=hostnqn,
+        )
+        return result
 
     def bdev_nvme_get_controller_health_info(self, name: str) -> dict[str, Any]:
         """Read a drive's health log.
@@ -1094,7 +1162,7 @@ class Methods(Connection):
         return result
 
     def bdev_nvme_reset_controller(self, name: str, *, cntlid: int | None = None) -> None:
-        """Reset a drive. Its requests wait, and are sent again."""
+        """Reset a drive, or connect anew. Its requests wait, and are sent again."""
         self._invoke("bdev_nvme_reset_controller", name=name, cntlid=cntlid)
 
     def bdev_nvme_selftest(
@@ -1121,15 +1189,63 @@ class Methods(Connection):
         timeout_us: int | None = None,
         timeout_admin_us: int | None = None,
         bdev_retry_count: int | None = None,
+        keep_alive_timeout_ms: int | None = None,
+        ctrlr_loss_timeout_sec: int | None = None,
+        reconnect_delay_sec: int | None = None,
+        fast_io_fail_timeout_sec: int | None = None,
     ) -> None:
-        """Set time-outs and retries for all drives. An option that is left out stays as it is."""
+        """Set time-outs and retries for all drives. An option that is left out stays as it is.
+        The last four are for NVMe/TCP controllers that are attached later.
+        """
         self._invoke(
             "bdev_nvme_set_options",
             action_on_timeout=action_on_timeout,
             timeout_us=timeout_us,
             timeout_admin_us=timeout_admin_us,
             bdev_retry_count=bdev_retry_count,
+            keep_alive_timeout_ms=keep_alive_timeout_ms,
+            ctrlr_loss_timeout_sec=ctrlr_loss_timeout_sec,
+            reconnect_delay_sec=reconnect_delay_sec,
+            fast_io_fail_timeout_sec=fast_io_fail_timeout_sec,
         )
+
+    def bdev_nvme_start_discovery(
+        self,
+        name: str,
+        traddr: str,
+        *,
+        trtype: str = "TCP",
+        adrfam: str | None = None,
+        trsvcid: str | None = None,
+        hostnqn: str | None = None,
+        hdgst: bool | None = None,
+        ddgst: bool | None = None,
+        ctrlr_loss_timeout_sec: int | None = None,
+        reconnect_delay_sec: int | None = None,
+        fast_io_fail_timeout_sec: int | None = None,
+    ) -> list[str]:
+        """Attach each subsystem that a target offers and that is not attached, with all of its
+        paths, as NAME0, NAME1 and so on. They are ordinary controllers from then on: later
+        offers are not followed.
+
+        trsvcid: By default 8009
+        Returns the new bdevs' names
+        """
+        result: list[str] = self._invoke(
+            "bdev_nvme_start_discovery",
+            name=name,
+            traddr=traddr,
+            trtype=trtype,
+            adrfam=adrfam,
+            trsvcid=trsvcid,
+            hostnqn=hostnqn,
+            hdgst=hdgst,
+            ddgst=ddgst,
+            ctrlr_loss_timeout_sec=ctrlr_loss_timeout_sec,
+            reconnect_delay_sec=reconnect_delay_sec,
+            fast_io_fail_timeout_sec=fast_io_fail_timeout_sec,
+        )
+        return result
 
     def bdev_raid_add_base_bdev(
         self, base_bdev: str, raid_bdev: str, *, force: bool | None = None

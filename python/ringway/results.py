@@ -420,16 +420,20 @@ class NvmeCheck(TypedDict):
     quirk: str | None
 
 
-class NvmeController(TypedDict):
+class _PcieController(TypedDict, total=False):
+    quirks: list[str]
+    pin_guest_memory: bool
+    copies: int
+
+
+class NvmeController(_PcieController):
     name: str
     ctrlrs: list[dict[str, Any]]
     namespaces: list[dict[str, Any]]
     model_number: str
     serial_number: str
     firmware_revision: str
-    quirks: list[str]
-    pin_guest_memory: bool
-    copies: int
+    failure: str | None
     timeouts: int
     aborts: int
     resets: int

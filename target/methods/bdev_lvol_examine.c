@@ -217,8 +217,9 @@ void examine_new_bdev(struct bdev *bdev)
     struct error error;
 
     forget_unopened(bdev);
-    if (!auto_examine || bdev->shared || bdev->remote || bdev->on_volume || starts_empty(bdev) ||
-        is_spoken_for(bdev) || bdev->height + 1 == BDEV_HEIGHTS)
+    if (!auto_examine || bdev->shared || (bdev->remote && !bdev->leaves_no_orphans) ||
+        bdev->on_volume || starts_empty(bdev) || is_spoken_for(bdev) ||
+        bdev->height + 1 == BDEV_HEIGHTS)
         return;
 
     int rc = probe(bdev, &label, &error);

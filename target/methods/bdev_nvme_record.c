@@ -121,14 +121,15 @@ static json_t *record_to_json(const struct nvme_drive_record *record)
 /* The address stays as it was given, so that a file which declares it still agrees. */
 json_t *drive_params(const struct nvme_drive *drive)
 {
-    json_t *params = json_pack("{ss ss ss}", "name", drive->name, "trtype", "PCIe", "traddr",
-                               drive->given_address);
+    json_t *params = drive->tcp ? tcp_drive_params(drive)
+                                : json_pack("{ss ss ss}", "name", drive->name, "trtype", "PCIe",
+                                            "traddr", drive->given_address);
 
     if (drive->options.pin_guest_memory)
         json_object_set_new(params, "pin_guest_memory", json_true());
     if (drive->options.quirks)
         json_object_set_new(params, "quirks", quirks_to_json(drive->options.quirks));
-    if (saving_state || strcmp(drive->given_address, drive->controller->device->address) != 0)
+    if (saving_state || (drive->controller && strcmp(drive->given_address, drive->title) != 0))
         json_object_set_new(params, "serial_number", json_string(drive->record.identity.serial));
     if (saving_state)
         json_object_set_new(params, "record", record_to_json(&drive->record));

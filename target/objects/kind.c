@@ -14,7 +14,9 @@ static const struct record_kind kinds[] = {
     {"bdev_options", ROLE_SETTING, SUBJECT_DAEMON, NULL, "bdev_set_options",
      .defaults = "{\"bdev_auto_examine\":true}"},
     {"nvme_options", ROLE_SETTING, SUBJECT_DAEMON, NULL, "bdev_nvme_set_options",
-     .defaults = "{\"action_on_timeout\":\"none\",\"bdev_retry_count\":3}"},
+     .defaults =
+         "{\"action_on_timeout\":\"none\",\"bdev_retry_count\":3,\"keep_alive_timeout_ms\":0,"
+         "\"ctrlr_loss_timeout_sec\":0,\"reconnect_delay_sec\":0,\"fast_io_fail_timeout_sec\":0}"},
     {"balancer", ROLE_SETTING, SUBJECT_DAEMON, NULL, "vhost_set_balancer",
      .defaults = "{\"period_ms\":1000}"},
     {"raid_options", ROLE_SETTING, SUBJECT_DAEMON, NULL, "bdev_raid_set_options",

@@ -68,12 +68,12 @@ bool rpc_wait_for_change(uint64_t deadline_ns)
 
 void rpc_end_waits(void)
 {
-    waits_ended = true;
+    store_relaxed(&waits_ended, true);
 }
 
 bool rpc_waits_have_ended(void)
 {
-    return waits_ended;
+    return load_relaxed(&waits_ended);
 }
 
 int rpc_error_code(const struct error *error)

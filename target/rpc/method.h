@@ -81,6 +81,7 @@ json_t *rpc_call(const char *name, json_t *params, struct error *error);
  */
 bool rpc_wait_for_change(uint64_t deadline_ns);
 void rpc_end_waits(void);
+/* Any thread. */
 bool rpc_waits_have_ended(void);
 
 /* Any thread. The code and the text that a client is given. */

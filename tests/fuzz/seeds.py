@@ -3,6 +3,8 @@
 import json
 import struct
 
+from support import nvme_tcp as tcp
+
 # The steps of support/guest.c.
 REQUEST, TURN, HOLD, END_IO, LONG, SCRIBBLE, RESTART, OPERATE, CRASH, DAMAGE_RECORD = range(10)
 
@@ -347,7 +349,53 @@ def raid():
         yield bytes([level | choices & 4]) + legs
 
 
+def nvme_tcp():
+    """For fuzz_nvme_tcp.c: terms, and then steps that submit, send, or bring a target's bytes."""
+
+    def submit(kind, size):
+        return struct.pack("<BBHB", 0, kind, size // 512 - 1, 3) + b"\x01"
+
+    def bring(data):
+        return struct.pack("<BH", 2, len(data)) + data
+
+    for digests in range(4):
+
+        def say(*args, digests=digests, **options):
+            return bring(tcp.pdu(*args, digests=digests, **options))
+
+        read, write, small = 256, 257, 258
+        greeting = struct.pack("<BBBBIHBBI", 1, 0, 128, 0, 128, 0, 3 * digests, digests, 4096)
+        yield b"".join(
+            [
+                greeting + bytes([digests, 1]),
+                submit(0, 1024) + submit(1, 8192) + submit(1, 512),
+                say(tcp.C2H_DATA, tcp.transfer(read, 0, 512), bytes(512), padding=4),
+                say(tcp.R2T, tcp.transfer(write, 0, 8192)) + b"\x01\x01",
+                say(tcp.RESPONSE, tcp.completion(write)),
+                say(tcp.RESPONSE, tcp.completion(small, 6)),
+                say(tcp.C2H_DATA, tcp.transfer(read, 512, 512), bytes(512), flags=12),
+                submit(0, 32768) + b"\x03",
+                bring(struct.pack("<BBBBI", 7, 12, 24, 24, 24 + 32768)),
+                bring(tcp.transfer(512, 0, 32768)) + b"\x04\xff\x7f\x04\x00\x00",
+                b"\x05" + tcp.offer(4420)[:600],
+            ]
+        )
+
+
 SEEDS = {
     seeds.__name__: seeds
-    for seeds in (blk, recovery, messages, scsi, reservations, store, rpc, config, state, nbd, raid)
+    for seeds in (
+        blk,
+        recovery,
+        messages,
+        scsi,
+        reservations,
+        store,
+        rpc,
+        config,
+        state,
+        nbd,
+        raid,
+        nvme_tcp,
+    )
 }

@@ -50,7 +50,7 @@ def test_attach_describe_and_detach(bay):
 @pytest.mark.parametrize(
     ("method", "params", "words"),
     [
-        ("attach_controller", {"trtype": "tcp"}, "only PCIe"),
+        ("attach_controller", {"trtype": "rdma"}, "only PCIe"),
         ("attach_controller", {"traddr": "../../x"}, "not a PCI address"),
         ("attach_controller", {"traddr": "01:20.0"}, "not a PCI address"),
         ("attach_controller", {"prchk_guard": True}, "prchk_guard"),

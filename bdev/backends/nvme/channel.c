@@ -53,8 +53,8 @@ static __attribute__((noinline)) int send_copy(struct nvme_channel *channel, str
 }
 
 /* 0: sent. 1: there is nothing to send. -EAGAIN: it has to wait. Any other errno: it cannot go. */
-static ALWAYS_INLINE int send(struct nvme_channel *channel, const struct nvme_bdev *nvme,
-                              struct bdev_io *io)
+static ALWAYS_INLINE int send_command(struct nvme_channel *channel, const struct nvme_bdev *nvme,
+                                      struct bdev_io *io)
 {
     struct nvme_request request =
         namespace_request(&nvme->disk, io, &bdev_io_scratch(io, struct attempt)->zeros);
@@ -83,7 +83,7 @@ void nvme_channel_submit(struct bdev *bdev, struct bdev_io *io)
     struct nvme_channel *channel = &nvme->channels[reactor_self->index];
 
     *bdev_io_scratch(io, struct attempt) = (struct attempt){nvme};
-    int rc = unlikely(channel->backlog.ready.first) ? -EAGAIN : send(channel, nvme, io);
+    int rc = unlikely(channel->backlog.ready.first) ? -EAGAIN : send_command(channel, nvme, io);
     if (unlikely(rc == -EAGAIN))
         bdev_io_list_push(&channel->backlog.ready, io);
     else
@@ -97,7 +97,7 @@ static __attribute__((noinline)) unsigned send_backlog(struct nvme_channel *chan
 
     for (; (io = channel->backlog.ready.first); count++) {
         struct nvme_bdev *nvme = bdev_io_scratch(io, struct attempt)->nvme;
-        int rc = send(channel, nvme, io);
+        int rc = send_command(channel, nvme, io);
 
         if (rc == -EAGAIN)
             break;

@@ -1,7 +1,7 @@
-/* The I/O path of the user-space driver's bdevs. For bdev/backends/nvme/ only. */
+/* The I/O path of bdevs on PCIe drives. For bdev/backends/nvme/ only. */
 #pragma once
 
-#include "bdev/backends/nvme/namespace.h"
+#include "bdev/backends/nvme/drive.h"
 #include "bdev/backends/nvme/staging.h"
 
 /* One reactor's use of one drive. */
@@ -14,18 +14,6 @@ struct nvme_channel {
     uint64_t copies; /* other threads may load it */
     struct staging staging;
 } CACHE_ALIGNED;
-
-struct nvme_bdev {
-    struct namespace_bdev disk;
-    struct nvme_channel *channels;
-    const struct nvme_namespace *ns;
-    const struct nvme_drive *drive;
-};
-
-static inline struct nvme_bdev *nvme_bdev_of(const struct bdev *bdev)
-{
-    return container_of(bdev, struct nvme_bdev, disk.bdev);
-}
 
 /* With the control lock. `may_pin` needs dma_pinning_begin(). NULL when memory is short. */
 struct nvme_channel *nvme_channels_start(struct nvme_controller *controller, bool may_pin);

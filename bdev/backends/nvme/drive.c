@@ -5,10 +5,8 @@
 
 #include "base/clock.h"
 #include "base/control.h"
-#include "base/dma.h"
 #include "base/log.h"
-#include "base/ties.h"
-#include "bdev/backends/nvme/channel.h"
+#include "bdev/backends/nvme/drive.h"
 
 #define BUSY_RETRY_NS (100 * NS_PER_MS)
 
@@ -16,12 +14,16 @@ struct nvme_drive_list nvme_drives = TAILQ_HEAD_INITIALIZER(nvme_drives);
 struct nvme_drive_observer nvme_drive_observer;
 static bool follower_is_due;
 
-static void destroy(struct bdev *bdev)
+void nvme_bdev_destroy(struct bdev *bdev)
 {
     free(nvme_bdev_of(bdev));
 }
 
-const struct bdev_ops bdev_nvme_ops = {"nvme", "NVMe disk", nvme_channel_submit, destroy};
+static const struct nvme_bdev *if_nvme(const struct bdev *bdev)
+{
+    return bdev->ops == &bdev_nvme_ops || bdev->ops == &bdev_nvme_tcp_ops ? nvme_bdev_of(bdev)
+                                                                          : NULL;
+}
 
 const struct nvme_drive *bdev_nvme_drive(const struct bdev *bdev)
 {
@@ -38,7 +40,7 @@ struct bdev *nvme_drive_bdev(const struct nvme_drive *drive, const struct nvme_n
     struct bdev *bdev;
 
     bdev_foreach (bdev)
-        if (bdev->ops == &bdev_nvme_ops && nvme_bdev_of(bdev)->ns == ns)
+        if (if_nvme(bdev) && nvme_bdev_of(bdev)->ns == ns)
             break;
     return bdev;
 }
@@ -56,17 +58,12 @@ struct nvme_drive *nvme_drive_find(const char *name, struct error *error)
     return NULL;
 }
 
-int nvme_claim_bus(struct error *error)
-{
-    return control_claim("bus", "PCIe", error);
-}
-
 static int claim_bdevs(const struct nvme_drive *drive, struct error *error)
 {
     const struct nvme_namespace *ns;
     struct bdev *bdev;
 
-    nvme_foreach_namespace (ns, drive->controller)
+    nvme_namespaces_foreach (ns, drive->namespaces)
         if ((bdev = nvme_drive_bdev(drive, ns)) && bdev_claim(bdev, error) < 0)
             return error->code;
     return 0;
@@ -74,16 +71,7 @@ static int claim_bdevs(const struct nvme_drive *drive, struct error *error)
 
 int nvme_drive_claim_all(const struct nvme_drive *drive, struct error *error)
 {
-    return claim_bdevs(drive, error) ?: nvme_claim_bus(error);
-}
-
-uint64_t nvme_drive_copies(const struct nvme_drive *drive)
-{
-    uint64_t copies = 0;
-
-    for (unsigned i = 0; i < reactor_count; i++)
-        copies += load_relaxed(&drive->channels[i].copies);
-    return copies;
+    return claim_bdevs(drive, error) ?: drive->controller ? nvme_claim_bus(error) : 0;
 }
 
 /*
@@ -95,7 +83,7 @@ static bool is_stranger(const struct nvme_drive *drive, const struct nvme_namesp
     const struct drive_identity *known = &drive->record.identity;
     const struct nvme_namespace *old;
 
-    nvme_foreach_namespace (old, drive->controller)
+    nvme_namespaces_foreach (old, drive->namespaces)
         if (old->geometry.nsid == ns->geometry.nsid &&
             !drive_identity_excludes(known, namespace_identity_of(&old->geometry)))
             return false;
@@ -117,10 +105,12 @@ void nvme_drive_update_record(struct nvme_drive *drive)
     struct nvme_drive_record *record = &drive->record;
     const struct nvme_namespace *ns;
 
-    memcpy(record->identity.serial, controller->identity.serial, sizeof(record->identity.serial));
-    nvme_foreach_namespace (ns, controller)
+    memcpy(record->identity.serial, drive->identity->serial, sizeof(record->identity.serial));
+    nvme_namespaces_foreach (ns, drive->namespaces)
         if (nvme_drive_bdev(drive, ns))
             drive_identity_put(&record->identity, namespace_identity_of(&ns->geometry));
+    if (!controller)
+        return;
     record->has_cache = controller->identity.volatile_cache;
     record->cache = nvme_controller_cache(controller);
 }
@@ -129,20 +119,21 @@ void nvme_drive_update_record(struct nvme_drive *drive)
 static int check_single_path(const struct nvme_drive *drive, const struct nvme_geometry *geometry,
                              struct error *error)
 {
-    const struct nvme_identity *identity = &drive->controller->identity;
+    const struct nvme_identity *identity = drive->identity;
     const struct bdev *bdev;
 
-    if (!identity->has_siblings || (uuid_is_null(geometry->uuid) && !geometry->eui64))
+    if (!(identity->has_siblings || drive->tcp) ||
+        (uuid_is_null(geometry->uuid) && !geometry->eui64))
         return 0;
     bdev_foreach (bdev) {
-        const struct nvme_bdev *other = bdev->ops == &bdev_nvme_ops ? nvme_bdev_of(bdev) : NULL;
+        const struct nvme_bdev *other = if_nvme(bdev);
 
         if (other && other->disk.nsid == geometry->nsid &&
-            strcmp(other->drive->controller->identity.serial, identity->serial) == 0 &&
+            strcmp(other->drive->identity->serial, identity->serial) == 0 &&
             uuid_compare(other->ns->geometry.uuid, geometry->uuid) == 0 &&
             other->ns->geometry.eui64 == geometry->eui64)
             return fail(error, -EEXIST, "namespace %u of drive %s is bdev '%s', by another port",
-                        geometry->nsid, drive->controller->device->address, bdev->name);
+                        geometry->nsid, drive->title, bdev->name);
     }
     return 0;
 }
@@ -157,15 +148,13 @@ static int add_bdev(struct nvme_drive *drive, const struct nvme_namespace *ns, s
         return rc;
 
     struct nvme_bdev *nvme = must_alloc(sizeof(*nvme));
-    *nvme = (struct nvme_bdev){.channels = drive->channels, .ns = ns, .drive = drive};
-    namespace_bdev_init(&nvme->disk, &controller->identity, &ns->geometry,
-                        nvme_max_transfer_bytes(controller), controller->device->numa_node);
-    nvme->disk.bdev.ops = &bdev_nvme_ops;
-    nvme->disk.bdev.awaited_fd = TIE_PROCESS;
+    *nvme = (struct nvme_bdev){.ns = ns, .drive = drive};
+    drive->transport->init_bdev(nvme);
 
     snprintf(name, sizeof(name), "%sn%u", drive->name, ns->geometry.nsid);
     uuid_unparse(ns->geometry.uuid, uuid);
-    bool shared = (controller->quirks & NVME_QUIRK_SHARED_IDENTIFIERS) || bdev_find(uuid, NULL);
+    bool shared =
+        (controller && controller->quirks & NVME_QUIRK_SHARED_IDENTIFIERS) || bdev_find(uuid, NULL);
     if ((rc = bdev_register(&nvme->disk.bdev, name, shared ? NULL : ns->geometry.uuid, error)) < 0)
         free(nvme);
     return rc;
@@ -178,7 +167,7 @@ static int replace_bdev(struct nvme_drive *drive, const struct nvme_namespace *n
     const struct nvme_namespace *old;
     struct bdev *bdev;
 
-    nvme_foreach_namespace (old, drive->controller)
+    nvme_namespaces_foreach (old, drive->namespaces)
         if (old->geometry.nsid == ns->geometry.nsid && load_acquire(&old->gone) &&
             (bdev = nvme_drive_bdev(drive, old)))
             bdev_remove(bdev);
@@ -200,7 +189,7 @@ static void follow_namespaces(struct nvme_drive *drive)
     bool is_new = !newest_seen;
     struct error error;
 
-    nvme_foreach_namespace (ns, drive->controller) {
+    nvme_namespaces_foreach (ns, drive->namespaces) {
         struct bdev *bdev = nvme_drive_bdev(drive, ns);
         bool gone = load_acquire(&ns->gone);
         int rc = 0;
@@ -227,7 +216,7 @@ static int follow_drive(const char *name, struct error *error)
     if (!drive)
         return error->code == -ENODEV ? 0 : error->code;
 
-    bool removed = load_acquire(&drive->controller->state) == NVME_REMOVED;
+    bool removed = drive->transport->is_removed(drive);
     int rc = removed ? nvme_drive_claim_all(drive, error) : claim_bdevs(drive, error);
     if (rc == 0 && removed) {
         nvme_drive_detach(drive);
@@ -270,7 +259,8 @@ static void *follow_drives(void *unused)
 {
     control_lock();
     store_relaxed(&follower_is_due, false);
-    full_barrier(); /* pairs with on_change(): a change that we miss starts another thread */
+    full_barrier(); /* pairs with nvme_drive_on_change(): a change that we miss starts another
+                       thread */
     /* Of those that find a drive busy, one stays to try again. */
     while (follow_each_drive() && !__atomic_exchange_n(&follower_is_due, true, __ATOMIC_SEQ_CST)) {
         for (uint64_t due = clock_ns() + BUSY_RETRY_NS; clock_ns() < due;)
@@ -286,7 +276,7 @@ static void *follow_drives(void *unused)
  * A controller's thread must not wait for the control lock, so a short-lived one does. Nobody
  * waits for that one, and it holds on to no drive until it has the lock.
  */
-static void on_change(void)
+void nvme_drive_on_change(void)
 {
     pthread_t thread;
 
@@ -300,20 +290,19 @@ static void on_change(void)
     log_error("cannot start a thread to follow a change of an NVMe drive; reset or detach it");
 }
 
-static int add_first_bdevs(struct nvme_drive *drive, struct error *error)
+int nvme_drive_add_bdevs(struct nvme_drive *drive, struct error *error)
 {
     const struct nvme_namespace *ns, *refused = NULL;
     unsigned served = 0;
 
-    nvme_foreach_namespace (ns, drive->controller) {
+    nvme_namespaces_foreach (ns, drive->namespaces) {
         drive->newest_seen = ns;
         if (load_acquire(&ns->gone))
             continue;
         if (ns->geometry.refusal[0])
             refused = ns;
         else if (is_stranger(drive, ns))
-            log_error("drive %s: namespace %u is not served: %s",
-                      drive->controller->device->address, ns->geometry.nsid,
+            log_error("drive %s: namespace %u is not served: %s", drive->title, ns->geometry.nsid,
                       nvme_drive_refusal(drive, ns));
         else if (add_bdev(drive, ns, error) < 0)
             return error->code;
@@ -321,107 +310,33 @@ static int add_first_bdevs(struct nvme_drive *drive, struct error *error)
             served++;
     }
     if (refused && !served)
-        return fail(
-            error, -ENOTSUP, "drive %s has nothing to serve: namespace %u is refused, as %s",
-            drive->controller->device->address, refused->geometry.nsid, refused->geometry.refusal);
-    return dma_map_all(error);
-}
-
-int nvme_drive_check_unused(const char *address, struct error *error)
-{
-    const struct nvme_drive *other;
-
-    TAILQ_FOREACH (other, &nvme_drives, link)
-        if (strcmp(other->controller->device->address, address) == 0)
-            return fail(error, -EEXIST, "drive %s is already attached, as '%s'", address,
-                        other->name);
-    return 0;
-}
-
-static void mark_doubles(struct nvme_drive *drive)
-{
-    struct nvme_drive *other;
-
-    TAILQ_FOREACH (other, &nvme_drives, link)
-        if (other != drive &&
-            drive_identity_matches(&other->record.identity, &drive->record.identity))
-            other->record.has_double = drive->record.has_double = true;
-}
-
-static int start(struct nvme_drive *drive, const struct nvme_attachment *attachment,
-                 struct error *error)
-{
-    const struct nvme_drive_record *expected = &attachment->expected;
-    int rc;
-
-    for (unsigned i = 0; i < expected->identity.count; i++)
-        drive_identity_put(&drive->record.identity, expected->identity.namespaces[i]);
-    drive->record.has_double = expected->has_double;
-    if (expected->has_cache)
-        nvme_controller_take_over(drive->controller, expected->cache);
-    if (attachment->options.pin_guest_memory && (rc = dma_pinning_begin(error)) < 0)
-        return rc;
-    drive->options = attachment->options;
-    if (!(drive->channels =
-              nvme_channels_start(drive->controller, drive->options.pin_guest_memory)))
-        return fail(error, -ENOMEM, "no memory is left for NVMe controller '%s'", drive->name);
-    if ((rc = add_first_bdevs(drive, error)) < 0)
-        return rc;
+        return fail(error, -ENOTSUP,
+                    "drive %s has nothing to serve: namespace %u is refused, as %s", drive->title,
+                    refused->geometry.nsid, refused->geometry.refusal);
     nvme_drive_update_record(drive);
-    mark_doubles(drive);
     return 0;
 }
 
-int nvme_drive_attach_with(const struct nvme_attachment *attachment, struct nvme_drive **attached,
-                           struct error *error)
+int nvme_drive_claim_name(const char *name, struct error *error)
 {
-    const struct nvme_drive_record *expected = &attachment->expected;
-    const char *name = attachment->name;
-    char address[PCI_ADDRESS_BYTES];
-    struct drive_search search = {.address = address,
-                                  .wanted = *expected->identity.serial ? &expected->identity : NULL,
-                                  .only_there = expected->has_double,
-                                  .is_repeated = attachment->is_repeated,
-                                  .check_unused = nvme_drive_check_unused,
-                                  .quirks = attachment->options.quirks,
-                                  .changed = on_change};
-    struct nvme_controller *controller;
-    int rc;
+    int rc = name_check("NVMe controller", name, error) ?: control_claim("drive", name, error);
 
-    if ((rc = name_check("NVMe controller", name, error)) < 0 ||
-        (rc = pci_address_parse(attachment->address, address, error)) < 0)
-        return rc;
-    if ((rc = control_claim("drive", name, error)) < 0 || (rc = nvme_claim_bus(error)) < 0)
-        return rc;
-    if (nvme_drive_find(name, error))
+    if (rc == 0 && nvme_drive_find(name, error))
         return fail(error, -EEXIST, "there is already an NVMe controller '%s'", name);
-    if ((rc = drive_search(&search, &controller, error)) < 0)
-        return rc;
-
-    struct nvme_drive *drive = must_alloc(sizeof(*drive));
-    snprintf(drive->name, sizeof(drive->name), "%s", name);
-    memcpy(drive->given_address, address, sizeof(address));
-    drive->controller = controller;
-    drive->appeared = attachment->appeared;
-    TAILQ_INSERT_TAIL(&nvme_drives, drive, link);
-    if ((rc = start(drive, attachment, error)) < 0) {
-        nvme_drive_detach(drive);
-        return rc;
-    }
-    if (strcmp(address, controller->device->address) != 0)
-        log_warning("the drive of NVMe controller '%s' has moved from %s to %s", name, address,
-                    controller->device->address);
-    log_info("drive %s (%s, serial number %s) is attached as '%s'", controller->device->address,
-             controller->identity.model, controller->identity.serial, name);
-    *attached = drive;
-    return 0;
+    return rc;
 }
 
-int nvme_drive_attach(const char *name, const char *address, void (*appeared)(struct bdev *bdev),
-                      struct nvme_drive **attached, struct error *error)
+struct nvme_drive *nvme_drive_new(const char *name, const struct drive_identity *expected,
+                                  void (*appeared)(struct bdev *bdev))
 {
-    return nvme_drive_attach_with(&(struct nvme_attachment){name, address, .appeared = appeared},
-                                  attached, error);
+    struct nvme_drive *drive = must_alloc(sizeof(*drive));
+
+    snprintf(drive->name, sizeof(drive->name), "%s", name);
+    drive->appeared = appeared;
+    for (unsigned i = 0; i < expected->count; i++)
+        drive_identity_put(&drive->record.identity, expected->namespaces[i]);
+    TAILQ_INSERT_TAIL(&nvme_drives, drive, link);
+    return drive;
 }
 
 void nvme_drive_detach(struct nvme_drive *drive)
@@ -429,16 +344,13 @@ void nvme_drive_detach(struct nvme_drive *drive)
     const struct nvme_namespace *ns;
     struct bdev *bdev;
 
-    nvme_foreach_namespace (ns, drive->controller)
+    if (drive->tcp)
+        nvme_tcp_controller_lose_patience(drive->tcp);
+    nvme_namespaces_foreach (ns, drive->namespaces)
         if ((bdev = nvme_drive_bdev(drive, ns)))
             bdev_remove(bdev);
-    if (drive->channels)
-        nvme_channels_stop(drive->channels);
-    if (drive->options.pin_guest_memory)
-        dma_pinning_end();
     TAILQ_REMOVE(&nvme_drives, drive, link);
-    CONTROL_AWAY("the drive to shut down");
-    nvme_controller_close(drive->controller);
+    drive->transport->close(drive);
     drive_identity_clear(&drive->record.identity);
     free(drive);
 }
@@ -457,17 +369,13 @@ BDEV_MODULE(.stop = nvme_drives_detach_all)
 int nvme_drive_reset(struct nvme_drive *drive, struct error *error)
 {
     struct error busy;
-    int rc;
+    int rc = drive->transport->reset(drive, error);
 
-    {
-        CONTROL_AWAY("the drive to reset");
-        rc = nvme_controller_reset(drive->controller, error);
-    }
     /* A reset may be just what a call that has one of the bdevs is waiting for. */
     if (claim_bdevs(drive, &busy) == 0)
         follow_namespaces(drive);
     else
-        on_change();
+        nvme_drive_on_change();
     nvme_drive_update_record(drive);
     if (nvme_drive_observer.changed)
         nvme_drive_observer.changed(drive->name);

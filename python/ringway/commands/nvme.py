@@ -1,4 +1,4 @@
-"""`ringway nvme`: prepares this host's drives for the user-space driver, and tests them."""
+"""`ringway nvme`: prepares and tests drives for the user-space driver, and has the TCP verbs."""
 
 import json
 from dataclasses import asdict
@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from ringway.client import Client
+from ringway.commands._nvme_tcp import COMMANDS
 from ringway.pci import Drive, Host
 from ringway.results import QUIRKS, NvmeCheck
 
@@ -16,11 +17,11 @@ SELFTEST_TIMEOUT_S = 900
 _addresses = click.argument("addresses", metavar="ADDRESS...", nargs=-1, required=True)
 
 
-@click.group()
+@click.group(commands=COMMANDS)
 @click.option("--root", type=click.Path(path_type=Path), default="/", hidden=True)
 @click.pass_context
 def nvme(ctx: click.Context, root: Path) -> None:
-    """List NVMe drives, move them to and from vfio-pci, and test them."""
+    """Bind and test NVMe drives, and connect to NVMe/TCP subsystems."""
     ctx.obj = Host(root)
 
 

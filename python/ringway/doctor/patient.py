@@ -48,7 +48,13 @@ class Patient:
             if not self.version:
                 raise RingwayError(f"{client.path} is not ringwayd's; is SPDK running there?")
             self.only_watches = "spdk_kill_instance" not in client.rpc_get_methods()
-            self.peer, self.drives = client.peer(), client.bdev_nvme_get_controllers()
+            self.peer = client.peer()
+            # Those on TCP lock no memory, and their troubles show in their bdevs' health.
+            self.drives = [
+                drive
+                for drive in client.bdev_nvme_get_controllers()
+                if drive["ctrlrs"][0]["trid"]["trtype"] == "PCIe"
+            ]
             host = Host(client)
             self.health = host.health()
             # Here, since no check may wait for the daemon.

@@ -36,6 +36,8 @@ _REMEDIES = {
     "rebuilding": "`ringway job watch` follows the rebuild",
     "reconnecting": "look at the connection to Ceph",
     "server_away": "start its NBD server, or mend the connection; its I/O waits until then",
+    "target_away": "start its NVMe/TCP target, or mend the connection; see `ringway nvme paths`",
+    "target_settling": "wait: it goes on by itself, once no write from before the crash can land",
     "export_changed": "bring back the export as it was, or delete the bdev and create it again",
 }
 

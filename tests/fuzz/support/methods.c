@@ -11,6 +11,7 @@
 #include "bdev/layers/raid.h"
 #include "bdev/layers/split.h"
 #include "bdev/lvol.h"
+#include "target/methods/bdev_nvme.h"
 #include "target/methods/kinds.h"
 #include "target/objects/save.h"
 #include "tests/fuzz/support/fuzz.h"
@@ -190,6 +191,7 @@ static void clear(void)
     json_decref(must_call("bdev_set_options", json_pack("{sb}", "bdev_auto_examine", 1)));
     raid_rebuild_rate = 0;
     balancer_set_period(BALANCER_PERIOD_DEFAULT_MS);
+    tcp_defaults = (struct tcp_defaults){NVME_TCP_KEEP_ALIVE_MS_DEFAULT};
     json_decref(must_call("bdev_nvme_set_options", json_pack("{ss si}", "action_on_timeout", "none",
                                                              "bdev_retry_count", 3)));
 }
