@@ -5,6 +5,7 @@ import json
 import os
 
 from guest.rig import MIB, Export, GuestDisk, booted, iostat, sparse_file
+from ringway.commands._growth import report_untold
 from ringway_vm import Disk
 from ringway_vm.fio import Fio
 from support.waiting import wait_until
@@ -63,6 +64,7 @@ def test_a_guest_runs_on_a_clone_while_snapshots_are_taken(daemon, tmp_path):
             assert client.bdev_lvol_read(f"pool/{name}", 0, 4 * MIB) == data
 
         client.bdev_lvol_resize("pool/vm", 24)
+        wait_until(lambda: not report_untold(client, "pool/vm"), "QEMU to read the new size")
         wait_until(lambda: disk.size() == 24 * MIB, "the guest to see the growth")
         before = written()
         disk.verify(size_mib=2, offset_mib=22)

@@ -128,6 +128,16 @@ def test_many_writes_at_once_do_not_pass_a_quota_and_a_discard_gives_room_back(r
     assert disk.wait(disk.submit(Op.WRITE, 0, b"a" * 512)).status == IOERR
 
 
+def test_first_writes_that_a_kill_leaves_in_the_log_are_charged(start_rig):
+    pool = Pool(rig := start_rig())
+    create(pool, "a")
+    pool.client.bdev_lvol_set_quota("pool", "tenant=acme", 1)
+    fill(pool.connect("a"), range(5))
+    rig.crash()
+    pool.attach()
+    assert used(pool) == {"tenant=acme": 5}
+
+
 def test_what_reserves_or_copies_is_refused_beyond_a_quota(rig):
     pool = Pool(rig, clusters=128)
     client = pool.client

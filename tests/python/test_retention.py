@@ -69,9 +69,10 @@ def test_each_volume_can_have_a_snapshot_of_one_name(pool):
     for name in "ab":
         assert pool.json(f"snapshot create pool/{name} nightly")["name"] == f"pool/{name}@nightly"
     pool.refused("snapshot create pool/a nightly", "already")
+    pool.refused("volume delete pool/c@nightly --destroy-data", "is called pool/nightly")
     pool.ok("volume rename pool/b d")
     for volume, snapshot in (("a", "a@nightly"), ("c", "nightly"), ("d", "b@nightly")):
-        for given in ("nightly", f"pool/{volume}@nightly")[volume == "d" :]:
+        for given in ("nightly", f"pool/{volume}@nightly"):
             rolled = pool.json(f"volume rollback pool/{volume} {given} --destroy-data")
             assert rolled["clone_of"] == f"pool/{snapshot}"
 

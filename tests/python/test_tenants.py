@@ -4,13 +4,16 @@ import json
 
 import pytest
 
+from luks.vault import write_key
 from lvol.reader import Reader
 from python.findings import expect, findings
 from python.metrics import Metrics
 from ringway.labels import Selector, parse_labels
+from scsi.rig import ScsiRig
 from support.blk import Op
 from support.frontend import ALL_PROTOCOL
 from support.memory import MIB
+from support.scsi import CHANGE
 from support.vhost_user import BACKEND_CONFIG_CHANGE, Protocol
 from support.waiting import wait_until
 
@@ -133,6 +136,23 @@ def test_teardown_takes_only_the_tenant_s_and_checks_all_first(pool):
     assert [group["name"] for group in pool.rpc("bdev_get_qos_groups")] == ["shared"]
 
 
+def test_an_encrypted_volume_has_a_quota_a_policy_and_a_teardown_too(pool):
+    key = write_key(pool.folder / "key")
+    pool.ok("quota set pool tenant=acme 16M")
+    own = "--label tenant=acme,keep-snapshots=1h --disk vm0"
+    pool.ok(f"volume create pool/a 8M --encrypt --key-file {key} {own}")
+    (guest := pool.rig.connect("vm0")).verify()
+    assert len(pool.json("snapshot take --prune")) == 1
+    assert pool.json("quota list")[0]["used"] == pool.json("snapshot list")[0]["allocated"] > 0
+    process = pool.spawn("volume", "grow", "pool/a", "+1M", "--json", stdout=-1)
+    guest.backend_request()
+    assert guest.geometry().capacity == 9 * CLUSTER_SECTORS
+    assert json.loads(process.communicate(timeout=30)[0])["not_told"] == []
+    hang_up(pool, "vm0", guest)
+    pool.ok("teardown -l tenant=acme --destroy-data")
+    assert [pool.json(f"{kind} list") for kind in ("volume", "disk", "quota")] == [[]] * 3
+
+
 def test_doctor_reports_overcommit(pool):
     pool.ok("volume create pool/a 100M")
     expect(findings(pool, "storage"), "ok")
@@ -166,6 +186,14 @@ def test_a_grow_says_when_the_guest_could_not_be_told(pool, monkeypatch):
     assert (result.exit_code, json.loads(result.stdout)["not_told"]) == (0, ["vm0"])
     assert "the guest of disk 'vm0' still sees the old size" in result.stderr
     pool.refused("volume grow pool/a +", "write a size")
+
+    pool.ok("volume create pool/lun 1M")
+    pool.ok("disk create scsi --scsi pool/lun")
+    for without, untold in ((0, []), (CHANGE, ["scsi"])):
+        initiator = ScsiRig(pool.rig).connect("scsi", without=without)
+        initiator.attentions()
+        assert pool.json("volume grow pool/lun +1M")["not_told"] == untold
+        hang_up(pool, "scsi", initiator)
 
 
 def test_three_tenants_from_one_image_and_one_overruns_and_is_removed(pool):

@@ -121,12 +121,14 @@ def snapshot_name(host: Host, volume: str, name: str, near: str | None = None) -
     if "/" in (name := host.name_of(name)):
         return name
     beside, own = f"{store_of(near or volume).name}/{name}", f"{volume}@{name}"
-    if Key("volume", own) not in host.items:
-        return beside if beside in host.bdevs or not _own_snapshot(host, volume, name) else own
+    exact = Key("volume", own)
+    found = exact if exact in host.items else _own_snapshot(host, volume, name)
+    if not found or found.name == beside:
+        return beside
     other = host.items.get(Key("volume", beside))
     if other and other.facts.get("taken_of") in (None, volume):
-        raise RefusedError(f"'{name}' could be {beside} or {own}; give the whole name")
-    return own
+        raise RefusedError(f"'{name}' could be {beside} or {found.name}; give the whole name")
+    return found.name
 
 
 def find(host: Host, kind: str, name: str) -> Item:

@@ -330,7 +330,10 @@ def delete(client: Client, /, name: str | None, selector: Selector, **flags: boo
     if name is None:
         Removal(client, selector, force).carry_out(force, flags["dry_run"], destroy_data, False)
         return
-    item = find(Host(client), "volume", name)
+    item = find(host := Host(client), "volume", name)
+    # Or a repeated command could go on to a second snapshot that VOLUME@NAME can mean.
+    if item.name != host.name_of(name):
+        raise RefusedError(f"{name} is called {item.name}; give that name to delete it")
     actions.check_unused(client, item, force)
     if flags["dry_run"]:
         report(f"This would destroy {item.name}.")
