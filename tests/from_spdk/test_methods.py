@@ -44,11 +44,15 @@ def test_print_level(start_rig):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a /dev/log of its own needs root")
 def test_level_of_the_system_log(start_rig, tmp_path):
-    script = 'mount -t tmpfs none /dev && mknod /dev/null c 1 3 && ln -s "$0" /dev/log && exec "$@"'
+    (dev := tmp_path / "dev").mkdir()
+    script = """set -e; mkdir "$0/shm"; touch "$0/null"
+        mount --bind /dev/shm "$0/shm"; mount --bind /dev/null "$0/null"
+        mount --rbind "$0" /dev; exec "$@"
+    """
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as syslog:
-        syslog.bind(str(path := tmp_path / "log"))
+        syslog.bind(str(dev / "log"))
         syslog.settimeout(DEADLINE)
-        rig = start_rig(*ONE_CORE, prefix=["unshare", "--mount", "sh", "-c", script, path])
+        rig = start_rig(*ONE_CORE, prefix=["unshare", "--mount", "sh", "-c", script, dev])
         assert rig.rpc("log_get_level") == "DISABLED"
         rig.rpc("bdev_split_create", base_bdev="unheard", split_count=1)
         rig.rpc("log_set_level", level="WARNING")
