@@ -145,6 +145,8 @@ static int setup(struct thread_data *td)
 
     if (join_library(td))
         return 1;
+    if (td->o.pre_read)
+        return refuse(td, EINVAL, "a bdev has no page cache: leave out pre_read");
     if (td->o.fsync_on_close)
         return refuse(td, EINVAL, "fsync_on_close works only on files: use end_fsync");
     for_each_file(td, file, i)
@@ -230,8 +232,6 @@ static int open_file(struct thread_data *td, struct fio_file *file)
 
     if (FILE_ENG_DATA(file))
         return 0;
-    if (!job)
-        return refuse(td, EINVAL, "a bdev has no page cache: leave out pre_read");
 
     struct ringway_disk **disks = reallocarray(job->disks, job->disk_count + 1, sizeof(*disks));
     if (!disks)

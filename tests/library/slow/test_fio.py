@@ -237,6 +237,7 @@ def test_one_job_on_several_bdevs_leaves_files_of_their_names_alone(tmp_path):
         (None, "--filename=ram --bs=512", "multiples of 4096"),
         (None, "--filename=ram --numjobs=65", "the limit is 64"),
         (None, "--filename=ram --fsync_on_close=1", "use end_fsync"),
+        (None, "--filename=ram --pre_read=1", "leave out pre_read"),
         (None, "--filename=ram --iomem=mmap", "conflicts"),
         (None, "--filename=ram --io_submit_mode=offload", "offloaded submit"),
         (None, "--filename=ram --name=k --filename=ram --ringway_conf=b", "same ringway_conf"),
