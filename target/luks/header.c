@@ -206,7 +206,8 @@ static int send_off(struct journey *journey, const struct luks_header *header,
         CONTROL_AWAY("its key to be derived");
         rc = luks_run_errand(&journey->errand, header->fd, outcome, error);
     }
-    if (rc < 0 && restoring_state)
+    /* A failure with no reason is not the key's or the header's, and may pass at once. */
+    if (rc < 0 && restoring_state && error->reason)
         note_refusal(&journey->refusal, error);
     return rc ?: come_back(journey, error);
 }

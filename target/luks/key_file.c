@@ -125,9 +125,13 @@ static int read_open_file(int fd, const char *key_file, const char *title,
     passphrase->length = status.st_size;
     passphrase->bytes = luks_secret_alloc(passphrase->length + 2);
     errno = EAGAIN; /* if it has shrunk meanwhile */
-    return read(fd, passphrase->bytes, passphrase->length) == status.st_size
-               ? 0
-               : refuse_unreadable(key_file, title, error);
+    if (read(fd, passphrase->bytes, passphrase->length) != status.st_size)
+        return refuse_unreadable(key_file, title, error);
+    /* A crash can leave such a file, and the service's default credential is one. */
+    if (is_all_zeros(passphrase->bytes, passphrase->length))
+        return fail_for(error, -ENOKEY, "key_missing", "bdev", title,
+                        "the key file '%s' of '%s' has only zeros, and no key", key_file, title);
+    return 0;
 }
 
 int key_file_read(const char *key_file, const char *title, struct passphrase *passphrase,

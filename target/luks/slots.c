@@ -156,7 +156,8 @@ static unsigned list_spellings(const struct passphrase *exact, struct passphrase
     spellings[0] = *exact;
     if (bare.length > 3 && memcmp(bare.bytes, "\xef\xbb\xbf", 3) == 0)
         bare = (struct passphrase){bare.bytes + 3, bare.length - 3};
-    while (bare.length > 1 && memchr("\r\n", bare.bytes[bare.length - 1], 2))
+    while (bare.length > 1 &&
+           (bare.bytes[bare.length - 1] == '\r' || bare.bytes[bare.length - 1] == '\n'))
         bare.length--;
     for (size_t i = 0; i < ARRAY_SIZE(endings); i++) {
         struct passphrase other = {luks_secret_alloc(bare.length + 2),

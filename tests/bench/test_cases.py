@@ -7,7 +7,7 @@ import pytest
 
 from bench.command import contenders, grid, measure, needs_two_cpus, reasons
 from ringway.bench import pools
-from ringway.bench.cases import density, simple, thin
+from ringway.bench.cases import density, luks, simple, thin
 from ringway.bench.contenders import serving
 from ringway.bench.daemons import Ringway
 from ringway.bench.perf import Perf
@@ -92,6 +92,18 @@ def test_volumes_are_held_against_splits(folder, monkeypatch):
 def test_a_baseline_takes_the_peer_s_place(folder):
     case = measure(folder, "--rows=interrupts-8", f"--baseline={RELEASE.parent}")["targets"]
     assert {(v["peer"], v["holds"]) for v in case["verdicts"]} == {("baseline", None)}
+
+
+def test_luks(folder, monkeypatch):
+    monkeypatch.setattr(luks, "DEPTHS", {4096: 32})
+    case = measure(folder, "luks")["luks"]
+    assert not case["not_run"]
+    assert {(v["row"], v["peer"]): v["at_least"] for v in case["verdicts"]} == {
+        (f"{version} {way} 4K", peer): least
+        for version in ("LUKS1", "LUKS2")
+        for way in ("read", "write")
+        for peer, least in (("openssl", 0.75), ("qsd", 2))
+    }
 
 
 def test_thin(folder, monkeypatch):

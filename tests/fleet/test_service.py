@@ -75,6 +75,20 @@ def test_drives_hugepages_and_disks_outlast_a_reboot(fleet, a):
     assert a.run(f"cat {HUGEPAGES}") == "8"
 
 
+def test_a_key_is_a_credential_that_only_root_has_on_disk(fleet, b):
+    assert "only zeros" in b.run("ringway volume create pool/secret 4M --encrypt --key-file key", 1)
+    b.run("umask 077; mkdir -p /etc/ringway/keys; head -c 64 /dev/urandom >/etc/ringway/keys/own")
+    b.run("systemctl restart ringway")
+    b.run("ringway volume create pool/secret 4M --encrypt --key-file key_own --disk secret")
+    b.verify("secret", *FILL)
+    b.run(f"kill -KILL {(killed := b.daemon_pid())}")
+    wait_until(lambda: int(b.daemon_pid()) not in (0, int(killed)), "a new daemon", DEADLINE)
+    b.run("systemctl start ringway")
+    b.verify("secret", *CHECK)
+    b.run("ringway disk delete secret; ringway volume delete pool/secret --destroy-data")
+    b.run("rm /etc/ringway/keys/own; systemctl restart ringway")
+
+
 def test_a_purge_keeps_the_disks(fleet, b):
     with data_kept(b):
         assert "are kept" in b.run("dpkg --purge ringway")

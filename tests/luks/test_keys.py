@@ -16,7 +16,7 @@ from lvol.pool import patch
 from ringway import Client
 from support.memory import KIB, MIB
 from support.nbd import tool
-from support.rig import ONE_CORE
+from support.rig import ONE_CORE, Fault
 from support.waiting import wait_until
 
 NOBODY = 65534
@@ -47,6 +47,7 @@ def test_key_files_that_are_refused(vault):
     os.mkfifo(vault.folder / "pipe", 0o600)
     refuses(vault.folder / "pipe", "regular file")
     refuses(vault.new_key("long", bytes(64 * KIB + 1)), "64 KiB")
+    refuses(vault.new_key("blank", bytes(32)), "only zeros")
     refuses("tenant1", "credential 'tenant1'")
     assert "needs --key-file" in vault.volume("create", "pool/vm", "4M", "--encrypt", status=2)
     with refused_for("invalid", "absolute path"):
@@ -208,7 +209,8 @@ def test_a_header_cannot_demand_much_memory(vault):
         vault.client.bdev_luks_create("plain", "image", vault.key)
 
 
-def test_a_slow_key_holds_up_nothing_and_is_given_up(vault):
+def test_a_slow_key_holds_up_nothing_and_is_given_up(start_rig):
+    vault = Vault(start_rig("--call-timeout=200"))
     image = vault.rig.file("image", 6 * MIB)
     cryptsetup("luksFormat", "--type", "luks1", *CHEAP, "--key-file", vault.key, image)
     patch(image, 212, b"\x7f\xff\xff\xff")  # the iterations of the first slot
@@ -216,7 +218,7 @@ def test_a_slow_key_holds_up_nothing_and_is_given_up(vault):
     vault.client.bdev_lvol_encrypt("pool/slow", vault.key, existing=True, check_key=False)
 
     def serve():
-        with Client(vault.daemon.rpc_socket) as client:
+        with Client(vault.daemon.rpc_socket, 200) as client:
             client.vhost_create_blk_controller("slow", "pool/slow")
 
     with ThreadPoolExecutor() as pool:
@@ -229,7 +231,7 @@ def test_a_slow_key_holds_up_nothing_and_is_given_up(vault):
         vault.volume("snapshot", "pool/slow", "meanwhile")
         vault.guest().work()
         assert not call.done()
-        resource.prlimit(pid, resource.RLIMIT_CPU, (1, 61))
+        resource.prlimit(pid, resource.RLIMIT_CPU, (0, 61))
         with refused_for("key_costly", "60 s"):
             call.result()
 
@@ -238,3 +240,20 @@ def test_a_slow_key_holds_up_nothing_and_is_given_up(vault):
         vault.rig.disconnect()
         vault.daemon.stop()
         assert not Path(f"/proc/{pid}").exists()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_new_slot_is_durable_before_the_header_names_it(rig, tmp_path, version):
+    old, new = (write_key(tmp_path / name) for name in ("old", "new"))
+    rig.bdev("image", "uring")
+    rig.rpc("bdev_luks_format", base_bdev="image", key_file=old, version=version)
+    fault = rig.faults["fault"] = Fault(rig.daemon, "fault", "image")
+    rig.rpc("bdev_luks_create", name="plain", base_bdev="fault", key_file=old)
+    before = rig.file("image").read_bytes()
+    fault.set(fail=["flush"])
+    with refused_for("io_error", "LUKS header"):
+        rig.rpc("bdev_luks_add_key", name="plain", key_file=new)
+    after, metadata = rig.file("image").read_bytes(), 4 * KIB if version == 1 else 32 * KIB
+    assert after != before
+    assert after[:metadata] == before[:metadata]
+    cryptsetup("open", "--test-passphrase", "--key-file", old, rig.file("image"))

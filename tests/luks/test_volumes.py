@@ -1,8 +1,9 @@
 """Encrypted volumes: each verb works on one by its name, and only ciphertext leaves it."""
 
+import json
 import os
 
-from luks.vault import CHEAP, cryptsetup, decrypted_by_qemu, refused_for
+from luks.vault import CHEAP, Vault, cryptsetup, decrypted_by_qemu, refused_for
 from move.scribe import Scribe
 from scsi.rig import ScsiRig
 from support.blk import SECTOR, Op, extent
@@ -233,3 +234,25 @@ def test_a_long_write_zeroes_pays_its_limit(vault):
     vault.rig.rpc("bdev_set_qos_limit", name="pool/vm", w_mbytes_per_sec=0)
     disk.finish([zeroes])
     assert disk.read(15 * MIB // SECTOR, MIB) == bytes(MIB)
+
+
+def test_a_write_that_waits_for_space_does_not_keep_its_disk(start_rig):
+    vault = Vault(start_rig(), size=16 * MIB)
+    vault.create("vm", "64M", "--disk", "vm")
+    (store,) = vault.client.bdev_lvol_get_lvstores()
+    vault.client.bdev_lvol_create("pool", "rest", store["free_clusters"])
+    disk = vault.rig.connect("vm")
+    disk.submit(Op.WRITE, 0, bytes(512 * KIB))
+    wait_until(lambda: vault.volumes()["vm"]["held_writes"], "the write to be held")
+    disk.disconnect()
+    vault.rig.wait_sessions(0, "vm")
+    vault.client.vhost_delete_controller("vm")
+    assert vault.rig.describe("pool/vm")["claimed_by"] == []
+
+
+def test_its_disk_is_billed_by_its_labels(vault):
+    vault.create("vm", "4M", "--disk", "vm")
+    vault.client.bdev_lvol_set_labels("pool/vm", {"tenant": "acme"})
+    vault.rig.connect("vm").verify()
+    (row,) = json.loads(vault.run("usage", "--by", "tenant", "--json"))["rows"]
+    assert (row["name"], row["bytes_written"]) == ("acme", 4 * KIB)

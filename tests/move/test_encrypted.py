@@ -1,5 +1,7 @@
 """`ringway migrate` with an encrypted volume."""
 
+import os
+
 from luks.vault import write_key
 from move.scribe import Scribe
 
@@ -16,6 +18,12 @@ def test_an_encrypted_volume_migrates_as_ciphertext(hosts, tmp_path):
     hosts.guests.append(guest := Scribe(home.rig.connect("vm1")))
     guest.fill()
     before = home.volumes()["pool/vm1"]
+    os.rename(key, away := tmp_path / "away")
+    with hosts.migrate() as command:
+        assert f"cannot read the file '{key}'" in command.wait(1)
+    hosts.check(has_moved=False)
+
+    os.rename(away, key)
     with hosts.migrate() as command:
         hosts.wait_for_qemu(command)
         hosts.switch()

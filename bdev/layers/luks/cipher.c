@@ -68,33 +68,53 @@ static gcry_cipher_hd_t cipher_at(struct luks *luks, uint64_t offset)
     return cipher;
 }
 
-void luks_encrypt(struct luks *luks, uint64_t offset, char *ciphertext, const struct iovec *iov,
-                  size_t bytes)
+/* A place in a request's list of buffers. */
+struct cursor {
+    const struct iovec *iov;
+    size_t skip;
+};
+
+/* Moves on to the buffer in which a sector starts. Returns NULL unless all of it lies there. */
+static char *find_sector(struct cursor *cursor, size_t sector_bytes)
 {
-    size_t sector = luks->geometry.sector_bytes, skip = 0;
+    while (cursor->skip >= cursor->iov->iov_len)
+        cursor->skip -= cursor->iov++->iov_len;
+    return likely(cursor->iov->iov_len - cursor->skip >= sector_bytes)
+               ? (char *)cursor->iov->iov_base + cursor->skip
+               : NULL;
+}
 
-    for (size_t done = 0; done < bytes; done += sector, skip += sector) {
-        while (skip >= iov->iov_len)
-            skip -= iov++->iov_len;
+void luks_encrypt(struct luks *luks, const struct bdev_io *io, char *ciphertext)
+{
+    size_t sector = luks->geometry.sector_bytes;
+    struct cursor at = {io->iov};
 
-        const char *plaintext = (const char *)iov->iov_base + skip;
-        if (unlikely(iov->iov_len - skip < sector)) {
-            iov_gather(ciphertext + done, iov, UINT32_MAX, skip, sector);
-            plaintext = ciphertext + done;
-        }
-        ASSERT(gcry_cipher_encrypt(cipher_at(luks, offset + done), ciphertext + done, sector,
-                                   plaintext, sector) == 0);
+    for (size_t done = 0; done < io->length; done += sector, at.skip += sector) {
+        const char *whole = find_sector(&at, sector);
+        char *own = ciphertext + done;
+
+        if (!whole)
+            iov_gather(own, at.iov, io->iov + io->iov_count - at.iov, at.skip, sector);
+        ASSERT(!gcry_cipher_encrypt(cipher_at(luks, io->offset + done), own, sector, whole ?: own,
+                                    sector));
     }
 }
 
-/* The library keeps tweaks in its output meanwhile, so that must not be a guest's memory. */
-void luks_decrypt(struct luks *luks, uint64_t offset, char *ciphertext, const struct iovec *iov,
-                  unsigned iov_count, size_t bytes)
+/*
+ * On some CPUs the library keeps tweaks in its output meanwhile. A guest that looks learns nothing
+ * of the key from those, and one that changes them garbles its own read.
+ */
+void luks_decrypt(struct luks *luks, const struct bdev_io *io, char *ciphertext)
 {
     size_t sector = luks->geometry.sector_bytes;
+    struct cursor at = {io->iov};
 
-    for (size_t done = 0; done < bytes; done += sector)
-        ASSERT(gcry_cipher_decrypt(cipher_at(luks, offset + done), ciphertext + done, sector, NULL,
-                                   0) == 0);
-    iov_scatter(iov, iov_count, 0, ciphertext, bytes);
+    for (size_t done = 0; done < io->length; done += sector, at.skip += sector) {
+        char *whole = find_sector(&at, sector), *own = ciphertext + done;
+
+        ASSERT(!gcry_cipher_decrypt(cipher_at(luks, io->offset + done), whole ?: own, sector, own,
+                                    sector));
+        if (!whole)
+            iov_scatter(at.iov, io->iov + io->iov_count - at.iov, at.skip, own, sector);
+    }
 }

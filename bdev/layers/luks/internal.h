@@ -46,10 +46,9 @@ void luks_submit(struct bdev *bdev, struct bdev_io *io);
 int luks_ciphers_open(struct luks *luks, const struct luks_key *key, struct error *error);
 void luks_ciphers_close(struct luks *luks);
 /*
- * On a reactor, for whole sectors at `offset` of the plaintext. The first only reads the list's
- * memory. The second uses up `ciphertext`, and writes nothing but plaintext to the list's memory.
+ * On a reactor, between a request's buffers and `ciphertext`, which is as long. The first only
+ * reads the request's buffers. The second may overwrite `ciphertext`, and copies none of it to
+ * them.
  */
-void luks_encrypt(struct luks *luks, uint64_t offset, char *ciphertext, const struct iovec *iov,
-                  size_t bytes);
-void luks_decrypt(struct luks *luks, uint64_t offset, char *ciphertext, const struct iovec *iov,
-                  unsigned iov_count, size_t bytes);
+void luks_encrypt(struct luks *luks, const struct bdev_io *io, char *ciphertext);
+void luks_decrypt(struct luks *luks, const struct bdev_io *io, char *ciphertext);

@@ -31,8 +31,7 @@ static void child_done(struct bdev_io *io)
     struct bdev_io *parent = io->frames[0].context;
 
     if (io->op == BDEV_READ && likely(io->status == 0))
-        luks_decrypt(child->stock->luks, parent->offset, child->iov.iov_base, parent->iov,
-                     parent->iov_count, parent->length);
+        luks_decrypt(child->stock->luks, parent, child->iov.iov_base);
     bdev_complete(parent, io->status);
     bdev_pool_give(&child->stock->pool, child->iov.iov_base);
 }
@@ -44,7 +43,7 @@ static void start(struct bdev_pool *pool, struct bdev_io *parent, void *buffer)
     struct luks *luks = stock->luks;
 
     if (parent->op == BDEV_WRITE)
-        luks_encrypt(luks, parent->offset, buffer, parent->iov, parent->length);
+        luks_encrypt(luks, parent, buffer);
     child->stock = stock;
     child->iov = (struct iovec){buffer, parent->length};
     bdev_child_init(&child->io, parent, child_done);

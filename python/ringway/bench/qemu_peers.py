@@ -84,6 +84,15 @@ class StorageDaemon(Target):
         export = _export(0, *self.sockets(1)) + ",writable=on"
         self._start(["--blockdev", json.dumps(node), "--export", export])
 
+    def serve_luks(self, image: str, key_file: str, engine: str) -> None:
+        """Serve a LUKS image in the page cache as the only disk."""
+        file = _file_node(image, engine) | {"cache": {"direct": False}}
+        file["aio"] = "io_uring" if engine == "uring" else "threads"
+        node = {"driver": "luks", "node-name": "vm0", "key-secret": "key", "file": file}
+        secret = f"secret,id=key,file={key_file.replace(',', ',,')}"
+        export = _export(0, *self.sockets(1)) + ",writable=on"
+        self._start(["--object", secret, "--blockdev", json.dumps(node), "--export", export])
+
     def _start(self, arguments: list[str]) -> None:
         # It writes this file once it listens.
         pidfile = self.folder / "pid"

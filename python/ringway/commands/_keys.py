@@ -1,6 +1,7 @@
 """The options that name a key, and those of `ringway volume create --encrypt`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
@@ -8,8 +9,10 @@ from ringway.commands._arguments import KEY_FILE, options_for
 from ringway.desired.fields import Settings
 from ringway.desired.kinds._encrypted import FIELDS
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 
-def key_option(description: str, required: bool = True) -> Any:
+
+def key_option(description: str, required: bool = True) -> Callable[[_F], _F]:
     return click.option("--key-file", type=KEY_FILE, required=required, help=description)
 
 

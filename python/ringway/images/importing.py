@@ -218,7 +218,8 @@ class _Import:
                     raise ImageError("is a delta, and only one of it and the volume is encrypted")
         is_ours = manifest.encrypted if manifest else encryption.is_own_image(head) and not is_raw
         if is_ours and not self.key_file and not (manifest and manifest.base_id):
-            raise ImageError("is of an encrypted volume; name its key with --key-file")
+            unless = "" if manifest else ". If a guest wrote that header itself, give --raw"
+            raise ImageError(f"is of an encrypted volume; name its key with --key-file{unless}")
         if self.key_file and not (
             manifest.encrypted if manifest else kind or encryption.sector_size(head)
         ):

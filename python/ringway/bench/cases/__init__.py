@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from ringway.bench.cases import bdev, density, engines, scaling, simple, targets, thin
+from ringway.bench.cases import bdev, density, engines, luks, scaling, simple, targets, thin
 from ringway.bench.session import Session
 
 CASES: dict[str, Callable[[Session], None]] = {
     "targets": targets.targets,
     "thin": thin.thin,
+    "luks": luks.luks,
     "scaling": scaling.scaling,
     "density": density.density,
     "drive": simple.drive,
