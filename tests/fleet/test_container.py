@@ -11,11 +11,11 @@ from fleet.hosts import VERIFY, play
 from support.daemon import BUILD
 from support.waiting import wait_until
 
-SECRET = "correct-horse-battery-staple"
+SECRET = "c0ffee42" * 8
 STORAGE = {
     "bdevs": [{"name": "d", "type": "uring", "path": "/var/lib/ringway/images/d", "size": "128M"}],
     "stores": [{"name": "pool", "bdev": "d"}],
-    "volumes": [{"name": "pool/vm", "size": "8M"}],
+    "volumes": [{"name": "pool/vm", "size": "8M", "key_file": "/etc/ringway/keys/acme"}],
     "limits": [{"bdev": "pool/vm", "iops": 100}],
     "disks": [{"name": "vm", "bdev": "pool/vm", "serial": "0042", "labels": {"tenant": "acme"}}],
 }
@@ -82,7 +82,8 @@ def test_a_container_is_checked_deployed_and_restarted(box):
     first = box.pid()
     assert box.run(f"stat -c %U /proc/{first}") == "ringway"
     assert box.play().count(box, "changed") == 0
-    assert SECRET not in box.run("cat /var/log/ringway.log; ringway dump")
+    records = box.run("cat /var/log/ringway.log; ringway dump; ringway luks list")
+    assert ("key_file: /etc/ringway/keys/acme" in records, SECRET in records) == (True, False)
 
     box.variables["ringway_deb"] = None
     assert box.play("--check", ringway_daemon_options=["--call-timeout=30"]).count(box, "changed")

@@ -80,6 +80,18 @@ def test_the_key_file_and_discards_change_under_a_connected_vm(op, text, name):
     assert guest.read(0, len(DATA)) == DATA
 
 
+@pytest.mark.parametrize("text", [VOLUME, UNDER_STORE], ids=["volume", "bdev"])
+def test_a_key_that_has_moved_is_followed(op, text):
+    op.apply(text)
+    visit(op, DATA)
+    op.daemon.stop()
+    (op.folder / "one").rename(op.folder / "moved")
+    op.daemon.start()
+    op.ok("apply -", op.document(text.replace("/one", "/moved")))
+    wait_until(lambda: not op.rpc("state_get_missing"), "the disk to be back")
+    assert (op.changes(text.replace("/one", "/moved")), visit(op)) == ([], DATA)
+
+
 def test_a_volume_is_neither_encrypted_nor_decrypted_in_place(op):
     plain = VOLUME.replace(", key_file: {dir}/one", "")
     op.apply(plain)

@@ -14,6 +14,7 @@ Parser = Callable[[Any], Any]
 HIDDEN = "(hidden)"
 NAME_BYTES_MAX = 127
 VOLUME_NAME_BYTES_MAX = 63
+NQN_BYTES_MAX = 223
 CPUS_MAX = 1024
 
 SOCKET_PATH_BYTES_MAX = 107
@@ -103,6 +104,13 @@ def key_file(value: Any) -> str:
 def socket_path(value: Any) -> str:
     if len(path(value).encode()) > SOCKET_PATH_BYTES_MAX:
         raise ValueError(f"a socket's path has at most {SOCKET_PATH_BYTES_MAX} bytes")
+    return str(value)
+
+
+def nqn(value: Any) -> str:
+    # The kernel takes all of a connection's options as one line with commas.
+    if re.search(r"[,\s]", text(value)) or len(value.encode()) > NQN_BYTES_MAX:
+        raise ValueError(f"it has at most {NQN_BYTES_MAX} bytes, and no comma or space")
     return str(value)
 
 

@@ -54,6 +54,10 @@ class Backend:
         """
         return {key: params.get(key, field.default) for key, field in self.fields.items()}
 
+    def identity(self, params: dict[str, Any]) -> object:
+        """What ties a saved call to one device, which a new call might not reach; or None."""
+        return params.get("identity")
+
     def differences(self, wanted: Settings, found: Settings) -> list[str]:
         """The keys that differ. Unless it can grow or change, the bdev is then made anew."""
         return [

@@ -43,6 +43,9 @@ class Nvme(Backend):
             "quirks": list(settings["quirks"]) or None,
         }
 
+    def recognises(self, method: str, params: dict[str, Any]) -> bool:
+        return method == self.create_method and params["trtype"].lower() == "pcie"
+
     def read(self, params: dict[str, Any], bdev: Any) -> Settings:
         serial = params.get("serial_number")
         if bdev:

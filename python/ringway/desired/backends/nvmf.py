@@ -11,7 +11,6 @@ from ringway.desired.backends import Backend, forced
 from ringway.desired.fields import Field, Fields, Settings
 from ringway.errors import RefusedError
 
-NQN_BYTES_MAX = 223
 NSID_MAX = 0xFFFFFFFE
 
 _DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
@@ -23,14 +22,7 @@ def _address(value: Any) -> str:
         address = str(ipaddress.ip_address(fields.text(value)))
     except ValueError:
         raise ValueError("write an IPv4 or IPv6 address, with no port or brackets") from None
-    return _word(address)
-
-
-def _word(value: Any) -> str:
-    # The kernel takes all of a connection's options as one line with commas.
-    if re.search(r"[,\s]", fields.text(value)) or len(value.encode()) > NQN_BYTES_MAX:
-        raise ValueError(f"it has at most {NQN_BYTES_MAX} bytes, and no comma or space")
-    return str(value)
+    return fields.nqn(address)
 
 
 def _target(settings: Settings) -> fabrics.Target:
@@ -53,9 +45,9 @@ class Nvmf(Backend):
         "transport": Field(fields.choice("tcp", "rdma"), "tcp or rdma.", default="tcp"),
         "address": Field(_address, "The target's IP address.", required=True),
         "port": Field(fields.integer(1, 65535), "The target's port.", default=4420),
-        "nqn": Field(_word, "The subsystem's NQN.", required=True),
+        "nqn": Field(fields.nqn, "The subsystem's NQN.", required=True),
         "nsid": Field(fields.integer(1, NSID_MAX), "The namespace's number.", default=1),
-        "host_nqn": Field(_word, "This host's NQN. By default, that in /etc/nvme/hostnqn."),
+        "host_nqn": Field(fields.nqn, "This host's NQN. By default, that in /etc/nvme/hostnqn."),
         "identity": Field(fields.text, "Refuse a namespace that has another WWID."),
         "engine": Field(
             fields.choice(*_ENGINES.values()), "uring, or uring_cmd: passthrough.", default="uring"

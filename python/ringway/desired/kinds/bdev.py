@@ -49,7 +49,7 @@ class Bdevs(Storage):
             facts = {"reason": error["reason"], "remedy": error["remedy"], "is_open": True}
             host.add(key, settings, in_verbs(error["message"]), **facts)
         else:
-            host.add(key, settings, missing, identity=params.get("identity"))
+            host.add(key, settings, missing, identity=backend.identity(params))
 
     def completed(self, item: Item, found: Item | None, host: Host, final: Items) -> Item:
         """The bdev that has had its data may have had another name."""
@@ -66,7 +66,7 @@ class Bdevs(Storage):
         if wanted.settings["type"] != found.settings["type"]:
             return Gap(["type"], "replace", loss)
         keys = wanted.backend.differences(wanted.own, found.own)
-        if wanted.backend.can_change(keys):
+        if wanted.backend.can_change(keys) and not found.missing:
             return Gap(keys, "update")
         if keys == ["size"] and wanted.backend.can_grow(wanted.own) and not found.missing:
             if wanted.settings["size"] > found.settings["size"]:

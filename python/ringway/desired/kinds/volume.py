@@ -12,6 +12,7 @@ from ringway.desired.kinds import Gap, Removal, _encrypted, _labels, _origins
 from ringway.desired.kinds._storage import Storage, growing, no_shrinking
 from ringway.desired.model import Item, Items, Key, store_of
 from ringway.results import Bdev
+from ringway.retention import POLICY_LABEL, Policy
 from ringway.units import KIB, MIB, round_up
 
 FIELDS: Fields = {
@@ -97,6 +98,8 @@ class Volumes(Storage):
     def validate(self, item: Item) -> None:
         _origins.validate(item)
         _encrypted.validate(item)
+        if policy := (item.settings.get("labels") or {}).get(POLICY_LABEL):
+            Policy.parse(policy)
 
     def bases(self, item: Item) -> list[Key]:
         origin = item.settings.get("clone_of")
