@@ -56,6 +56,8 @@ class Fleet:
             },
             b: {
                 "ringway_daemon_options": ["--cpumask=[0]"],
+                "ringway_exporter": True,
+                "ringway_exporter_options": ["--listen=9743"],
                 "ringway_ceph_files": {"ceph.client.vm.keyring": "[client.vm]\nkey = FILEKEY\n"},
                 "ringway_storage": storage(spare, "spare"),
             },

@@ -11,7 +11,7 @@ from fleet.hosts import VERIFY, play
 from support.daemon import BUILD
 from support.waiting import wait_until
 
-SECRET = "c0ffee42" * 8
+SECRET = "0123456789abcdef" * 4
 STORAGE = {
     "bdevs": [{"name": "d", "type": "uring", "path": "/var/lib/ringway/images/d", "size": "128M"}],
     "stores": [{"name": "pool", "bdev": "d"}],
@@ -34,7 +34,8 @@ class Container:
         self.prefix += ["setpriv", "--bounding-set=-sys_ptrace,-sys_admin"]
         self.folder = folder
         self.variables = {"ringway_deb": str(deb), "ringway_storage": STORAGE}
-        self.variables["ringway_keys"] = {"acme": SECRET}
+        self.variables |= {"ringway_keys": {"acme": SECRET}, "ringway_monitor_users": ["nobody"]}
+        self.variables |= {"ringway_exporter": False, "ringway_exporter_options": ["--listen=9743"]}
 
     def run(self, script):
         command = [*self.prefix, "sh", "-ec", script]
@@ -79,6 +80,8 @@ def test_a_container_is_checked_deployed_and_restarted(box):
     assert "systemd does not run here" in box.play().output
     box.run(f"{VERIFY} --count=16 /run/ringway/disks/vm")
     assert box.run("stat -c '%a %U' /etc/ringway/keys/acme") == "400 ringway"
+    watcher = "setpriv --reuid=nobody --regid=nogroup --init-groups ringway"
+    assert "pool/vm" in box.run(f"{watcher} --socket /run/ringway/monitor.sock rpc bdev_get_bdevs")
     first = box.pid()
     assert box.run(f"stat -c %U /proc/{first}") == "ringway"
     assert box.play().count(box, "changed") == 0
@@ -97,6 +100,7 @@ def test_a_container_is_checked_deployed_and_restarted(box):
     report = wait_until(lambda: box.run("cat /run/load"), "the load to end")
     assert json.loads(report)["total"]["blocks_read_back"] > 0
     assert "--call-timeout=30" in box.run(f"cat /proc/{box.pid()}/cmdline")
+    assert "--listen=9743" in box.run("cat /etc/default/ringway")
 
     # After a crash its socket is still there, and the next run starts it with the same flags.
     box.run(f"kill -KILL {box.pid()}")

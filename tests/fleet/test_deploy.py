@@ -10,6 +10,7 @@ from support.waiting import wait_until
 NQN = "nqn.2026-01.test:far"
 # Each task that is left out saves an emulated CPU seconds.
 STORAGE_ONLY = {"ringway_deb": None, "ringway_ceph_files": {}, "ringway_daemon_options": None}
+STORAGE_ONLY |= {"ringway_exporter": None}
 
 
 def iops_limit(host):
@@ -34,6 +35,10 @@ def test_the_deployed_hosts_serve_their_disks(fleet):
         assert iops_limit(host) == 10
     assert fleet.a.run(f"cat {HUGEPAGES}") == "8"
     assert fleet.b.run(f"cat /proc/{fleet.b.daemon_pid()}/cmdline").endswith("--cpumask=[0]\0")
+    scrape = (
+        "exec 3<>/dev/tcp/127.0.0.1/9743; printf 'GET /metrics HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+    )
+    wait_until(lambda: "ringway_up 1" in fleet.b.run(f"({scrape}) || true"), "metrics", DEADLINE)
 
 
 def test_a_second_run_changes_nothing_and_shows_no_key(fleet):

@@ -20,7 +20,7 @@ volumes: [{{name: pool/a, size: 16M}}]
 disks: [{{name: vm0, bdev: clear}}]
 """
 DATA = b"precious" * 512
-KEYS = {"one": "1f" * 32, "two": "2e" * 32}
+KEYS = {"one": "0123456789abcdef" * 4, "two": "fedcba9876543210" * 4}  # They need no stretching.
 EVERYTHING = "--prune --destroy-data --unplug --overwrite pool --repoint vm0"
 
 

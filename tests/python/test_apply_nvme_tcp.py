@@ -3,10 +3,10 @@
 from contextlib import ExitStack, closing
 
 import pytest
-from support.nvme_tcp import NQN, Target
 
 from ringway.desired import load
 from ringway.errors import RefusedError
+from support.nvme_tcp import NQN, Target
 
 DATA = b"precious" * 512
 

@@ -80,7 +80,10 @@ class ManagedFile:
             added = "".join(f"{line}\n" for line in lines if line not in present)
             is_cut_short = bool(added) and self.before[-1:] not in ("", "\n")
             self.after = self.before + "\n" * is_cut_short + added
-        self.changed = self.before != self.after
+
+    @property
+    def changed(self) -> bool:
+        return self.before != self.after
 
     def diff(self) -> dict[str, str]:
         headers = {"before_header": str(self.path), "after_header": str(self.path)}

@@ -17,6 +17,7 @@ from typing import Any
 from ansible.module_utils.basic import AnsibleModule
 from ansible_collections.ringway.fleet.plugins.module_utils.host import (
     USER,
+    ManagedFile,
     daemon_pid,
     must_run,
     ringway,
@@ -36,9 +37,46 @@ START_SECONDS = 600
 STOP_SECONDS = 90
 
 
-def launch(command: list[str], **options: Any) -> subprocess.Popen[str]:
+def has_systemd() -> bool:
+    """As sd_booted(3) tells it."""
+    return Path("/run/systemd/system").is_dir()
+
+
+def unit_state(module: AnsibleModule, unit: str) -> tuple[int | None, bool]:
+    """Its process, and whether it is enabled."""
+    shown = must_run(module, "systemctl", "show", "--property=MainPID,UnitFileState", unit)
+    values = dict(line.split("=", 1) for line in shown.splitlines())
+    return int(values["MainPID"]) or None, values["UnitFileState"] == "enabled"
+
+
+def running_flags(pid: int | None, variable: str) -> list[str]:
+    environment = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    return dict(entry.partition("=")[::2] for entry in environment).get(variable, "").split()
+
+
+def flags_file(module: AnsibleModule, variable: str, flags: list[str]) -> ManagedFile:
+    """The services' common file, with this variable set. Its other lines stay."""
+    if odd := [word for word in flags if re.search(r"""[\s"'\\$`]""", word)]:
+        module.fail_json(msg=f"{odd[0]!r} has a space, a quote or a $; give one word in each entry")
+    line = f'{variable}="{" ".join(flags)}"'
+    file = ManagedFile(str(DEFAULTS), [line], is_shared=True)
+    replaced, count = re.subn(rf"(?m)^[ \t]*{variable}=(?:.*\\\n)*.*", line, file.before)
+    if count:
+        file.after = replaced
+    return file
+
+
+def _unit_setting(module: AnsibleModule, key: str) -> list[str]:
+    """The words of a setting in the installed unit."""
+    units = (Path(folder, UNIT) for folder in UNIT_FOLDERS)
+    if not (unit := next(filter(Path.exists, units), None)):
+        module.fail_json(msg=f"the package is not installed: there is no {UNIT}")
+    return " ".join(re.findall(rf"(?m)^{key}=(.*)", unit.read_text().replace("\\\n", " "))).split()
+
+
+def launch(module: AnsibleModule, command: list[str], **options: Any) -> subprocess.Popen[str]:
     """Run the daemon as the user, and with the groups, that the service has."""
-    groups = [grp.getgrnam(name).gr_gid for name in ("disk", "kvm")]
+    groups = [grp.getgrnam(name).gr_gid for name in _unit_setting(module, "SupplementaryGroups")]
     groups += os.getgrouplist(USER, grp.getgrnam(USER).gr_gid)
     return subprocess.Popen(
         command, user=USER, group=USER, extra_groups=groups, umask=0o077, text=True, **options
@@ -61,21 +99,16 @@ class Service:
         self.pid, self.is_enabled = self._look()
 
     def _look(self) -> tuple[int | None, bool]:
-        shown = must_run(self.module, "systemctl", "show", "--property=MainPID,UnitFileState", UNIT)
-        unit = dict(line.split("=", 1) for line in shown.splitlines())
-        return int(unit["MainPID"]) or None, unit["UnitFileState"] == "enabled"
+        return unit_state(self.module, UNIT)
 
     def start(self) -> None:
         must_run(self.module, "systemctl", "enable", "--now", UNIT)
 
     def is_outdated(self) -> bool:
         """Whether the running daemon is not the installed one, or has other flags."""
-        process = Path("/proc", str(self.pid))
-        if str((process / "exe").readlink()).endswith(" (deleted)"):
+        if str(Path(f"/proc/{self.pid}/exe").readlink()).endswith(" (deleted)"):
             return True
-        environment = os.fsdecode((process / "environ").read_bytes()).split("\0")
-        running = dict(entry.partition("=")[::2] for entry in environment).get(VARIABLE, "")
-        return self.options is not None and running.split() != self.options
+        return self.options not in (None, running_flags(self.pid, VARIABLE))
 
     def is_ours(self) -> bool:
         """Whether the running daemon can be restarted from here."""
@@ -107,16 +140,13 @@ class BareService(Service):
         return daemon_pid(), True
 
     def _command(self) -> list[str]:
-        units = (Path(folder, UNIT) for folder in UNIT_FOLDERS)
-        if not (unit := next(filter(Path.exists, units), None)):
-            self.module.fail_json(msg=f"the package is not installed: there is no {UNIT}")
-        (line,) = re.findall(r"(?m)^ExecStart=(.*)", unit.read_text().replace("\\\n", " "))
+        fixed = [word for word in _unit_setting(self.module, "ExecStart") if word != f"${VARIABLE}"]
         options = self.options
         if options is None:
             text = DEFAULTS.read_text() if DEFAULTS.exists() else ""
             values = re.findall(rf"(?m)^\s*{VARIABLE}=(.*)", text)
             options = " ".join(shlex.split(values[-1])).split() if values else []
-        return [*line.replace(f"${VARIABLE}", "").split(), *options, "--pidfile", str(READY)]
+        return [*fixed, *options, "--pidfile", str(READY)]
 
     def _record(self) -> dict[str, Any]:
         command = self._command()
@@ -145,7 +175,9 @@ class BareService(Service):
         with LOG.open("ab") as log:
             start = log.tell()
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            daemon = launch(self._command(), cwd="/", env={}, start_new_session=True, **streams)
+            daemon = launch(
+                self.module, self._command(), cwd="/", env={}, start_new_session=True, **streams
+            )
         self.pid = daemon.pid
         RECORD.write_text(json.dumps(self._record()))
         if not becomes_ready(daemon, READY, START_SECONDS):
@@ -198,5 +230,4 @@ class BareService(Service):
 
 
 def service(module: AnsibleModule, options: list[str] | None) -> Service:
-    """The folder is how sd_booted(3) tells that systemd runs."""
-    return (Service if Path("/run/systemd/system").is_dir() else BareService)(module, options)
+    return (Service if has_systemd() else BareService)(module, options)

@@ -11,15 +11,14 @@ from pathlib import Path
 from ansible.module_utils.basic import AnsibleModule
 from ansible_collections.ringway.fleet.plugins.module_utils.host import (
     USER,
-    ManagedFile,
     find_program,
     must_run,
     ringway,
 )
 from ansible_collections.ringway.fleet.plugins.module_utils.service import (
-    DEFAULTS,
     VARIABLE,
     becomes_ready,
+    flags_file,
     launch,
     service,
 )
@@ -64,7 +63,7 @@ EXAMPLES = """
     options: ["--cpumask=[2-3]"]
 """
 
-FIXED_FLAGS = re.compile(r"-[rS]|--(rpc-s|socket-d|st)")
+FIXED_FLAGS = re.compile(r"-[rS]|--(rpc-s|monitor-s|socket-d|st)")
 TRIAL_SECONDS = 60
 SPEC = {
     "options": {"type": "list", "elements": "str"},
@@ -77,8 +76,6 @@ SPEC = {
 
 def check_options(module: AnsibleModule, options: list[str]) -> None:
     """A daemon that refused its flags would be found out only after the old one had stopped."""
-    if odd := [word for word in options if re.search(r"""[\s"'\\$`]""", word)]:
-        module.fail_json(msg=f"{odd[0]!r} has a space, a quote or a $; give one word in each entry")
     if fixed := [word for word in options if FIXED_FLAGS.match(word)]:
         module.fail_json(msg=f"{fixed[0]} cannot be given: the service's paths are fixed")
     if not (program := find_program("ringwayd")):
@@ -88,7 +85,7 @@ def check_options(module: AnsibleModule, options: list[str]) -> None:
         shutil.chown(folder, USER)
         ready = Path(folder, "pid")
         command = [program, *options, "--wait-for-rpc", "-r", f"{folder}/rpc", "-f", str(ready)]
-        with launch(command, cwd=folder, stderr=subprocess.PIPE) as trial:
+        with launch(module, command, cwd=folder, stderr=subprocess.PIPE) as trial:
             started = becomes_ready(trial, ready, TRIAL_SECONDS)
             trial.kill()
             complaint = trial.communicate()[1].strip()
@@ -108,7 +105,7 @@ def main() -> None:
     module = AnsibleModule(SPEC, supports_check_mode=True)
     options, changed, diff = module.params["options"], False, []
     if options is not None:
-        file = ManagedFile(str(DEFAULTS), [f'{VARIABLE}="{" ".join(options)}"'])
+        file = flags_file(module, VARIABLE, options)
         if file.changed:
             check_options(module, options)
         file.write(module)

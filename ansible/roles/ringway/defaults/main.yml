@@ -17,3 +17,6 @@ ringway_destroy_data: false
 ringway_unplug: false
 ringway_overwrite: []
 ringway_repoint: []
+ringway_exporter: null
+ringway_exporter_options: null
+ringway_monitor_users: []

@@ -76,6 +76,18 @@ argument_specs:
         elements: str
         default: []
         description: Disks that may be given other data than they have.
+      ringway_exporter:
+        type: bool
+        description: Whether the exporter for Prometheus runs.
+      ringway_exporter_options:
+        type: list
+        elements: str
+        description: Its options, such as C(--listen=0.0.0.0:9742). They count only with I(ringway_exporter).
+      ringway_monitor_users:
+        type: list
+        elements: str
+        default: []
+        description: Existing users who may watch the daemon through its read-only socket.
   upgrade:
     short_description: Upgrade Ringway, and fail unless all disks come back
     options: *options

@@ -46,6 +46,16 @@
   ansible.builtin.include_tasks: vm_users.yml
   when: ringway_vm_users | length > 0
 
+- name: Let users watch through the read-only socket
+  ansible.builtin.include_tasks: monitor_users.yml
+  when: ringway_monitor_users | length > 0
+
+- name: Run or stop the exporter
+  ringway.fleet.exporter:
+    enabled: "{{ ringway_exporter }}"
+    options: "{{ omit if ringway_exporter_options is none else ringway_exporter_options }}"
+  when: ringway_exporter is not none
+
 - name: Apply the declared storage
   ringway.fleet.apply:
     storage: "{{ ringway_storage }}"

@@ -17,3 +17,6 @@ ringway__apt_environment:
 ringway__package_changed: >-
   {{ [ringway__named, ringway__newest, ringway__from_deb] | select('changed') | list | length > 0
      or (ansible_check_mode and (ringway__copied is changed or ringway_package in ringway__lacking)) }}
+ringway__new_watchers: >-
+  {{ ringway_monitor_users
+     | difference(ansible_facts.getent_group.get('ringway-monitor', [''])[-1].split(',')) | sort }}
