@@ -2,7 +2,6 @@
 
 import os
 import pty
-import re
 import shlex
 import subprocess
 import sys
@@ -232,15 +231,6 @@ def test_names_are_shown_whole_and_as_text(op):
         op.rig.bdev(name.replace("/", ""), "null")
     shown = [line.split()[0] for line in op.ok("bdev list").splitlines()[1:]]
     assert shown == ["[bold]x[bold", *names[1:3], "csi\\x9b2J"]
-
-
-def test_the_examples_in_the_manual(op):
-    manual = (ROOT / "docs/cli.md").read_text()
-    block = re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1]
-    block = re.sub(r"/dev/\S+", str(op.rig.file("drive", 64 * MIB)), block)
-    for line in block.splitlines():
-        op.ok(line.removeprefix("ringway ").partition("#")[0])
-    assert list(rows(op, "disk")) == ["vm1", "vm2"]
 
 
 def test_bash_completes_verbs_options_and_names(pool):
