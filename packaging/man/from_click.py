@@ -12,6 +12,9 @@ END = r""".SH FILES
 .TP
 .I /run/ringway/rpc.sock
 The RPC socket of ringway.service.
+.TP
+.I /run/ringway/monitor.sock
+Its read\-only socket, for a user who may use only that.
 .SH SEE ALSO
 .BR ringwayd (8),
 .BR ringway\-perf (1),

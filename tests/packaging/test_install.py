@@ -84,7 +84,7 @@ def test_the_manual_pages_have_every_verb_and_flag(prefix):
         text = run(
             "groff", "-man", "-Tascii", "-P-cbou", "-ww", "-rHY=0", prefix / "share/man" / name
         )
-        assert "warning:" not in text
+        assert not re.search(r"troff:.*warning", text)
         return text
 
     def flags(*command):

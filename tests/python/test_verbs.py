@@ -244,6 +244,8 @@ def test_bash_completes_verbs_options_and_names(pool):
         "volume create --io": "--iops",
         "volume grow pool/v": "pool/vm1",
         "disk delete v": "vm1",
+        "qemu-args v": "vm1",
+        "attach web v": "vm1",
         f"-s {pool.folder}/absent disk delete v": "",
     }
     program = 'eval "$(ringway completion bash)"\n' + "".join(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from ringway.commands._arguments import completing, named
 from ringway.qemu import SCSI_RECONNECT_SINCE, Qemu, QemuError, find_qemu, parse_version
 from ringway.text import printable
 from ringway.units import MIB, parse_size
@@ -39,7 +40,9 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str) -> int:
     return size
 
 
-controllers_argument = click.argument("controllers", metavar="CTRLR...", nargs=-1, required=True)
+controllers_argument = click.argument(
+    "controllers", metavar="CTRLR...", nargs=-1, required=True, shell_complete=completing("disk")
+)
 
 queue_size_option = click.option(
     "--queue-size",
@@ -94,7 +97,7 @@ connect_option = click.option(
 
 libvirt_options = _all(
     click.argument("domain"),
-    click.argument("controller", metavar="CTRLR"),
+    named("controller", "disk", "CTRLR"),
     connect_option,
     click.option("--live", is_flag=True, help="Change only the running guest."),
     click.option("--config", is_flag=True, help="Change only the definition, for the next start."),

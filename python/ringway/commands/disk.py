@@ -204,7 +204,13 @@ def label(
 @named("name", "disk", "DISK")
 @named("bdev", "block", "BDEV")
 @click.option("--target", type=Value(LUN_ADDRESS["target"].parse), help="By default, a free one.")
-@click.option("--lun", type=Value(LUN_ADDRESS["lun"].parse), default="0", show_default=True)
+@click.option(
+    "--lun",
+    type=Value(LUN_ADDRESS["lun"].parse),
+    default="0",
+    show_default=True,
+    help="Its number within the target.",
+)
 @json_option
 @click.pass_obj
 def add_lun(

@@ -28,7 +28,13 @@ def _block_size(client: Client, name: str) -> int:
 @click.option("--kernel", metavar="FILE", help="Print a whole file, which boots this kernel.")
 @click.option("--boot-args", metavar="TEXT", help="The kernel's command line.")
 @_vm.memory_options
-@click.option("--cpus", type=click.IntRange(1, VCPUS_MAX), default=1, show_default=True)
+@click.option(
+    "--cpus",
+    type=click.IntRange(1, VCPUS_MAX),
+    default=1,
+    show_default=True,
+    help="The number of vCPUs.",
+)
 @click.option("--boot", is_flag=True, help="The first controller is the root device.")
 @click.pass_context
 def firecracker_config(

@@ -91,7 +91,12 @@ def _report(drives: list[Drive]) -> None:
     "--namespace", type=click.IntRange(1), metavar="ID", help="By default, the first usable one."
 )
 @click.option(
-    "--quirk", "quirks", type=click.Choice(QUIRKS), multiple=True, help="Test with a workaround."
+    "--quirk",
+    "quirks",
+    type=click.Choice(QUIRKS),
+    multiple=True,
+    metavar="NAME",
+    help=f"Test with a workaround: {', '.join(QUIRKS)}.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.pass_context

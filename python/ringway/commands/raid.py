@@ -112,7 +112,13 @@ def _report_online(client: Client, name: str, as_json: bool) -> None:
 )
 @click.argument("name", type=Value(fields.name))
 @click.argument("legs", nargs=-1, required=True, shell_complete=completing("block"))
-@click.option("--level", type=click.Choice(["0", "1"]), default="1", show_default=True)
+@click.option(
+    "--level",
+    type=click.Choice(["0", "1"]),
+    default="1",
+    show_default=True,
+    help="1 for a mirror, 0 for a stripe.",
+)
 @destroy_option
 @json_option
 @click.pass_obj

@@ -193,7 +193,13 @@ def _show_live(frames: Iterator[Frame]) -> None:
     help="The time that a report covers.",
 )
 @click.option("-n", "--count", type=click.IntRange(1), help="Print this many reports, and exit.")
-@click.option("--sort", type=click.Choice(list(ORDERS)), default="iops", show_default=True)
+@click.option(
+    "--sort",
+    type=click.Choice(list(ORDERS)),
+    default="iops",
+    show_default=True,
+    help="The order of the rows.",
+)
 @click.option("--all", "every_bdev", is_flag=True, help="Also bdevs that no disk serves.")
 @selector_option
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each report.")
