@@ -7,10 +7,11 @@ PYTEST_ARGS ?=
 JOBS := $(shell nproc)
 TEST_JOBS ?= $(shell echo $$(($(JOBS) < 4 ? $(JOBS) : 4)))
 
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' python/pyproject.toml)
 VENV := build/venv
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZE_THREADS := -O1 -g -fsanitize=thread -Wno-tsan
-C_DIALECT := -std=gnu17 -D_GNU_SOURCE -I. -pthread
+C_DIALECT := -std=gnu17 -D_GNU_SOURCE -I. -pthread -DRINGWAY_VERSION='"$(VERSION)"'
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2 \
 	-Wno-unused-parameter -Wno-missing-field-initializers $(WERROR)
 # Guest memory is read through many types.
@@ -48,6 +49,10 @@ $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	@echo "  CC  $<"
 	@$(CC) $(C_DIALECT) $(WARNINGS) $(CODEGEN) $(CPPFLAGS) $(CFLAGS) $(EXTRA) -MMD -MP -c -o $@ $<
+
+# The compiler cannot tell that these depend on the version.
+$(patsubst %.c,$(BUILD)/obj/%.o,$(shell grep -rlw --include='*.c' RINGWAY_VERSION target perf)): \
+	python/pyproject.toml
 
 $(BUILD)/obj/vhost/transport/dpdk/%.o: EXTRA = $(DPDK_CFLAGS)
 

@@ -12,7 +12,7 @@
 #error "Ringway reads rings and stored formats in place, which needs a little-endian host"
 #endif
 
-#define RINGWAY_VERSION "0.1.0"
+/* The Makefile defines RINGWAY_VERSION, from python/pyproject.toml. */
 
 #define KIB 1024ULL
 #define MIB (1024 * KIB)

@@ -5,7 +5,6 @@ PREFIX ?= /usr/local
 PYTHON ?= /usr/bin/python3
 PYTHONDIR ?= $(PREFIX)/lib/ringway/python
 
-VERSION := $(shell sed -n 's/.*define RINGWAY_VERSION "\(.*\)"/\1/p' base/util.h)
 # With the last commit's time, so that apt takes a later build for an upgrade.
 DEB_VERSION ?= $(VERSION)$(shell TZ=UTC git log -1 --format=+%cd --date=format-local:%Y%m%d.%H%M%S \
 	2>/dev/null)
