@@ -95,13 +95,13 @@ int control_claim(const char *kind, const char *name, struct error *error)
     LIST_FOREACH (owner, &control_tasks, link) {
         if (!has_claim(owner, kind, name))
             continue;
-        control_task->owner_away_since_ns = owner->away_since_ns;
-        if (!owner->away_since_ns)
+        control_task->owner_unlocked_since_ns = owner->unlocked_since_ns;
+        if (!owner->unlocked_since_ns)
             return fail_for(error, -EBUSY, "busy", kind, name, "%s '%.140s' is busy with %s", kind,
                             name, owner->what);
         return fail_for(error, -EBUSY, "busy", kind, name,
                         "%s '%.140s' is busy with %s, which has waited %.1f s for %s", kind, name,
-                        owner->what, (double)(clock_ns() - owner->away_since_ns) / NS_PER_S,
+                        owner->what, (double)(clock_ns() - owner->unlocked_since_ns) / NS_PER_S,
                         owner->awaited);
     }
     control_keep(kind, name);
@@ -127,34 +127,34 @@ void control_drop_claims(void)
     control_task->claim_count = 0;
 }
 
-bool control_step_away(const char *awaited)
+bool control_unlock_for_wait(const char *awaited)
 {
     struct control_task *task = control_task;
 
-    if (!task || !task->claim_count || task->away_since_ns)
+    if (!task || !task->claim_count || task->unlocked_since_ns)
         return false;
-    task->away_since_ns = clock_ns();
+    task->unlocked_since_ns = clock_ns();
     task->awaited = awaited;
     control_unlock();
     return true;
 }
 
-void control_come_back(const bool *stepped_away)
+void control_relock(const bool *was_unlocked)
 {
     int cause = errno;
 
-    if (!*stepped_away)
+    if (!*was_unlocked)
         return;
     control_lock();
-    control_task->away_since_ns = 0;
+    control_task->unlocked_since_ns = 0;
     errno = cause;
 }
 
 void control_await_clear(const bool *flag, const char *awaited)
 {
-    control_task->away_since_ns = clock_ns();
+    control_task->unlocked_since_ns = clock_ns();
     control_task->awaited = awaited;
     while (*flag)
         control_wait_until(UINT64_MAX);
-    control_task->away_since_ns = 0;
+    control_task->unlocked_since_ns = 0;
 }

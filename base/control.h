@@ -10,12 +10,12 @@
  *    is claimed with the stacks of all its disks. A name that is to be taken is claimed too.
  * 2. A claim is refused, never waited for, so claims cannot deadlock. The task then fails, having
  *    changed nothing, and may be run again. Claims last until the task ends.
- * 3. The lock is given up only inside CONTROL_AWAY(), and only by a task that has a claim. There it
- *    touches nothing that the lock guards. Afterwards only what it has claimed is as it was.
+ * 3. The lock is given up only inside CONTROL_UNLOCKED(), and only by a task that has a claim.
+ * There it touches nothing that the lock guards. Afterwards only what it has claimed is as it was.
  * 4. Queries claim nothing and never step away, so they see claimed objects between two steps of a
  *    change. At each wait, whatever is listed must be whole enough to be described.
  * 5. A lock that can be held over a device wait, such as a store's or a controller's, is waited for
- *    only inside CONTROL_AWAY(). Its holder may take the control lock again.
+ *    only inside CONTROL_UNLOCKED(). Its holder may take the control lock again.
  */
 #pragma once
 
@@ -39,10 +39,10 @@ struct control_task {
     const char *what; /* for messages: a method's name */
     struct control_claim *claims;
     unsigned claim_count;
-    uint64_t away_since_ns; /* 0 unless it is away */
-    const char *awaited;    /* while it is away: "its storage" */
+    uint64_t unlocked_since_ns; /* 0 unless it is away */
+    const char *awaited;        /* while it is away: "its storage" */
     /* The last refusal of a claim, if any: since when that claim's owner had been away, or 0. */
-    uint64_t owner_away_since_ns;
+    uint64_t owner_unlocked_since_ns;
     LIST_ENTRY(control_task) link;
 };
 
@@ -62,10 +62,10 @@ bool control_is_claimed(const char *kind, const char *name);
 void control_drop_claims(void);
 
 /* Any thread. Gives the lock up to the end of the block, if rule 3 allows it. It may be nested. */
-#define CONTROL_AWAY(awaited)                                                                      \
-    __attribute__((cleanup(control_come_back), unused)) const bool away_ =                         \
-        control_step_away(awaited)
-bool control_step_away(const char *awaited);
-void control_come_back(const bool *stepped_away);
+#define CONTROL_UNLOCKED(awaited)                                                                  \
+    __attribute__((cleanup(control_relock), unused)) const bool unlocked_ =                        \
+        control_unlock_for_wait(awaited)
+bool control_unlock_for_wait(const char *awaited);
+void control_relock(const bool *was_unlocked);
 /* For a task with a claim. Steps away until another holder of the lock has cleared the flag. */
 void control_await_clear(const bool *flag, const char *awaited);

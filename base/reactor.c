@@ -9,10 +9,10 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "base/adaptive_poll.h"
 #include "base/clock.h"
 #include "base/control.h"
 #include "base/numa.h"
-#include "base/patience.h"
 
 /* Long enough to span a drive's latency. */
 #define SILENT_DEVICE_NS (1 * NS_PER_MS)
@@ -126,7 +126,7 @@ static bool try_to_sleep(struct reactor *reactor)
 struct gap {
     uint64_t start, next_try; /* ticks */
     /* A guest's next request and a device's answer each come after gaps of their own kind. */
-    struct patience *patience, for_guests, for_devices;
+    struct adaptive_poll *polling, for_guests, for_devices;
     uint64_t silent_device_ticks, refusal_ticks;
 };
 
@@ -135,11 +135,11 @@ static void poll_on_or_sleep(struct reactor *reactor, struct gap *gap)
 {
     uint64_t now = reactor->now;
     uint64_t window =
-        reactor->awaits_silent_device ? gap->silent_device_ticks : gap->patience->window;
+        reactor->awaits_silent_device ? gap->silent_device_ticks : gap->polling->window;
 
     reactor->awaits_silent_device = false;
     if (now - gap->start < window || now < gap->next_try ||
-        reactor->timers.earliest < now + gap->patience->worth || never_sleeps)
+        reactor->timers.earliest < now + gap->polling->worth || never_sleeps)
         return;
     if (!try_to_sleep(reactor))
         gap->next_try = now + gap->refusal_ticks;
@@ -155,11 +155,11 @@ static void *reactor_main(void *argument)
     prctl(PR_SET_TIMERSLACK, 1);
 
     struct gap gap = {.start = reactor_update_now(reactor),
-                      .patience = &gap.for_guests,
+                      .polling = &gap.for_guests,
                       .silent_device_ticks = ticks_from_ns(SILENT_DEVICE_NS),
                       .refusal_ticks = ticks_from_ns(REFUSAL_NS)};
-    patience_init(&gap.for_guests);
-    patience_init(&gap.for_devices);
+    adaptive_poll_init(&gap.for_guests);
+    adaptive_poll_init(&gap.for_devices);
     while (!reactor->stopping) {
         uint64_t start = reactor->now;
         unsigned published, work = run_turn(reactor, &published);
@@ -171,9 +171,9 @@ static void *reactor_main(void *argument)
         }
         counter_add(&reactor->busy_ticks, end - start);
         if (start != gap.start)
-            patience_learn(gap.patience, start - gap.start);
+            adaptive_poll_learn(gap.polling, start - gap.start);
         gap.start = end;
-        gap.patience = published ? &gap.for_guests : &gap.for_devices;
+        gap.polling = published ? &gap.for_guests : &gap.for_devices;
     }
     return NULL;
 }
@@ -356,7 +356,7 @@ void reactor_call(struct reactor *reactor, void (*function)(void *), void *argum
 void reactor_await(struct event *event)
 {
     if (!reactor_self) {
-        CONTROL_AWAY("its storage");
+        CONTROL_UNLOCKED("its storage");
         event_wait(event);
         return;
     }

@@ -3,8 +3,8 @@
  * never waits, locks or allocates; other threads reach its data by sending it a message.
  *
  * A turn runs the messages and the timers, then the pollers phase by phase. When it has found no
- * work for as long as base/patience.h allows, the reactor asks its pollers whether it may sleep,
- * and waits for a message, a timer or a watched descriptor.
+ * work for as long as base/adaptive_poll.h allows, the reactor asks its pollers whether it may
+ * sleep, and waits for a message, a timer or a watched descriptor.
  *
  * A reactor can be lent to another thread (base/loan.h). So what belongs to a reactor is found by
  * its index, and is never thread-local.

@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 /* A killed daemon's sockets are closed a moment after its death, by another process. */
-#define DEAD_LISTENER_PATIENCE_MS 5000
-#define LISTENER_PATIENCE_MS 250
+#define DEAD_LISTENER_TIMEOUT_MS 5000
+#define LISTENER_TIMEOUT_MS 250
 
 static int connect_to(const struct sockaddr_un *address, bool await_hang_up)
 {
@@ -26,7 +26,7 @@ static int connect_to(const struct sockaddr_un *address, bool await_hang_up)
         bool is_dead = listener.pid > 0 && kill(listener.pid, 0) < 0 && errno == ESRCH;
 
         poll(&(struct pollfd){probe, POLLRDHUP}, 1,
-             is_dead ? DEAD_LISTENER_PATIENCE_MS : LISTENER_PATIENCE_MS);
+             is_dead ? DEAD_LISTENER_TIMEOUT_MS : LISTENER_TIMEOUT_MS);
     }
     close_fd(&probe);
     return rc;

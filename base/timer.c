@@ -27,7 +27,7 @@ static void put(struct timer_heap *heap, unsigned place, struct timer_entry entr
 }
 
 /* Puts `entry` where it belongs, starting from a vacant place. */
-static void settle(struct timer_heap *heap, unsigned place, struct timer_entry entry)
+static void sift(struct timer_heap *heap, unsigned place, struct timer_entry entry)
 {
     const struct timer_entry *entries = heap->entries;
 
@@ -48,7 +48,7 @@ void timer_set(struct timer *timer, uint64_t due)
     struct timer_heap *heap = &reactor_self->timers;
 
     ASSERT(timer->place || heap->count < TIMERS_MAX);
-    settle(heap, timer->place ?: ++heap->count, (struct timer_entry){due, timer});
+    sift(heap, timer->place ?: ++heap->count, (struct timer_entry){due, timer});
 }
 
 void timer_cancel(struct timer *timer)
@@ -62,7 +62,7 @@ void timer_cancel(struct timer *timer)
 
     struct timer_entry last = heap->entries[heap->count--];
     if (last.timer != timer)
-        settle(heap, place, last);
+        sift(heap, place, last);
     else if (heap->count == 0)
         heap->earliest = UINT64_MAX;
 }

@@ -157,7 +157,7 @@ func (d *driver) growFileSystem(v *volume) error {
 		return fmt.Errorf("%w: %w", errNotGrown, err)
 	}
 	err := d.withFile(v, func(file *os.File) error {
-		// resize2fs insists on a check. The status 1 says that it has mended something.
+		// resize2fs insists on a check. The status 1 says that it has repaired something.
 		if err := d.runTool(file, 1, "e2fsck", "-f", "-p"); err != nil {
 			return err
 		}

@@ -7,7 +7,7 @@
 #include "lib/internal.h"
 
 /* As long as Linux gives a request to a drive. */
-#define HANDOVER_PATIENCE_NS (30 * NS_PER_S)
+#define HANDOVER_TIMEOUT_NS (30 * NS_PER_S)
 #define HANDOVER_POLL_US 200
 
 struct slot {
@@ -185,7 +185,7 @@ static void look_for_older(void *argument)
 static void await_older_requests(struct reactor *reactor)
 {
     struct question question = {clock_ticks()};
-    uint64_t deadline = clock_ns() + HANDOVER_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + HANDOVER_TIMEOUT_NS;
 
     while (reactor_call(reactor, look_for_older, &question),
            question.has_older && clock_ns() < deadline)

@@ -58,7 +58,7 @@ static int configure(const char *path, struct error *error)
     config_leave_out(config, "vhost_");
     startup_set_config(config);
     /* We have no predecessor whose locks would soon go. */
-    startup_lock_patience_ns = backing_patience_ns;
+    startup_lock_timeout_ns = backing_lock_timeout_ns;
     library_hooks = (struct library_hooks){find, stop};
 
     control_task_end();

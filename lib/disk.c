@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "lib/internal.h"
 
-#define CLAIM_PATIENCE_NS (20 * NS_PER_S)
+#define CLAIM_TIMEOUT_NS (20 * NS_PER_S)
 #define DRAIN_POLL_US 1000
 
 struct census {
@@ -24,7 +24,7 @@ static void count_here(void *argument)
 /* The count is taken on each reactor, so no submission is half done there. */
 static void drain(const struct ringway_disk *disk)
 {
-    CONTROL_AWAY("its requests");
+    CONTROL_UNLOCKED("its requests");
 
     for (;; usleep(DRAIN_POLL_US)) {
         struct census census = {disk};
@@ -70,7 +70,7 @@ static int refuse_unknown(const char *name, struct error *error)
 /* A task of our own, such as one that starts a mirror's rebuild, may have the bdev's stack. */
 static struct bdev *find_in_turn(const char *name, struct error *error)
 {
-    uint64_t deadline = clock_ns() + CLAIM_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + CLAIM_TIMEOUT_NS;
     struct bdev *bdev;
 
     while (!(bdev = library_hooks.find(name, error)) && error_is(error, "busy") &&

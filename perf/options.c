@@ -210,7 +210,7 @@ static int read_flags(struct options *options, int argc, char **argv, struct err
     return 0;
 }
 
-static int settle_ring_size(struct options *options, struct error *error)
+static int choose_ring_size(struct options *options, struct error *error)
 {
     uint64_t needed = options->depth * (options->no_indirect ? CHAIN_MAX_SEGMENTS : 1);
 
@@ -256,7 +256,7 @@ int options_parse(struct options *options, enum command command, int argc, char 
         return fail(error, -EINVAL, "--watch: there is no process %" PRIu64, options->watched_pid);
     if (!options->count && options->seconds == 0)
         options->seconds = DEFAULT_SECONDS;
-    return settle_ring_size(options, error);
+    return choose_ring_size(options, error);
 }
 
 void options_print_help(enum command command)

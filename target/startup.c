@@ -8,7 +8,7 @@
  * A dead daemon keeps its locks until its I/O has ended, and a failed call here ends the start.
  * This is as long as Linux gives a request to a drive.
  */
-uint64_t startup_lock_patience_ns = 30 * NS_PER_S;
+uint64_t startup_lock_timeout_ns = 30 * NS_PER_S;
 
 static struct config *pending;
 static bool finished, applying, failed;
@@ -30,12 +30,12 @@ int startup_finish(struct error *error)
     if (!config)
         return 0;
 
-    uint64_t patience_ns = backing_patience_ns;
-    backing_patience_ns = startup_lock_patience_ns;
+    uint64_t timeout_ns = backing_lock_timeout_ns;
+    backing_lock_timeout_ns = startup_lock_timeout_ns;
     applying = true;
     int rc = config_apply(config, error);
     applying = false;
-    backing_patience_ns = patience_ns;
+    backing_lock_timeout_ns = timeout_ns;
     config_free(config);
     failed |= rc < 0;
     rc = rc ?: state_save(error);

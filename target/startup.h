@@ -4,7 +4,7 @@
 #include "target/config.h"
 
 /* How long a call of the configuration file waits for a file that another process has locked. */
-extern uint64_t startup_lock_patience_ns;
+extern uint64_t startup_lock_timeout_ns;
 
 /* Takes over `config`, which may be NULL. */
 void startup_set_config(struct config *config);

@@ -13,7 +13,7 @@
 #include "target/supervisor.h"
 
 static sigset_t signals;
-static uint64_t patience_ns;
+static uint64_t stop_timeout_ns;
 /* The first is ready while a signal waits to be taken, as during the start. */
 static int pending_fd = -1, begun_fd = -1;
 
@@ -30,12 +30,12 @@ void stop_block_signals(void)
 static void *enforce_deadline(void *unused)
 {
     struct pollfd ready[] = {{pending_fd, POLLIN}, {begun_fd, POLLIN}};
-    struct timespec patience = timespec_from_ns(patience_ns);
+    struct timespec timeout = timespec_from_ns(stop_timeout_ns);
 
     TEMP_FAILURE_RETRY(poll(ready, ARRAY_SIZE(ready), -1));
-    TEMP_FAILURE_RETRY(nanosleep(&patience, &patience));
+    TEMP_FAILURE_RETRY(nanosleep(&timeout, &timeout));
     log_error("storage has not answered within %lu s of the order to stop; ending without it",
-              (uint64_t)(patience_ns / NS_PER_S));
+              (uint64_t)(stop_timeout_ns / NS_PER_S));
     log_stop();
     _exit(EXIT_FAILURE);
 }
@@ -44,7 +44,7 @@ int stop_watch(uint64_t timeout_ns, struct error *error)
 {
     pthread_t thread;
 
-    patience_ns = timeout_ns;
+    stop_timeout_ns = timeout_ns;
     pending_fd = signalfd(-1, &signals, SFD_CLOEXEC);
     begun_fd = eventfd(0, EFD_CLOEXEC);
 

@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "base/reactor.h"
 
-#define TAKE_OVER_PATIENCE_US 5000000
+#define TAKE_OVER_TIMEOUT_US 5000000
 #define STOP_MARGIN_NS (2 * NS_PER_S)
 
 void supervisor_ready(void)
@@ -14,18 +14,17 @@ void supervisor_ready(void)
     sd_notify(0, "READY=1");
 }
 
-void supervisor_stopping(uint64_t patience_ns)
+void supervisor_stopping(uint64_t timeout_ns)
 {
     sd_notify(0, "STOPPING=1");
-    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%lu",
-               (uint64_t)((patience_ns + STOP_MARGIN_NS) / NS_PER_US));
+    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%lu", (uint64_t)((timeout_ns + STOP_MARGIN_NS) / NS_PER_US));
 }
 
 void supervisor_take_over(void)
 {
     /* systemd knows a sender only while it lives. */
     if (sd_notifyf(0, "MAINPID=%d", (int)getpid()) > 0)
-        sd_notify_barrier(0, TAKE_OVER_PATIENCE_US);
+        sd_notify_barrier(0, TAKE_OVER_TIMEOUT_US);
 }
 
 uint64_t supervisor_period_ns(void)

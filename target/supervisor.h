@@ -4,8 +4,8 @@
 #include "base/util.h"
 
 void supervisor_ready(void);
-/* The stop ends within `patience_ns`, whatever storage does. */
-void supervisor_stopping(uint64_t patience_ns);
+/* The stop ends within `timeout_ns`, whatever storage does. */
+void supervisor_stopping(uint64_t timeout_ns);
 /* From the sweeper. Poses as the main process, so that its exit counts as the dead daemon's. */
 void supervisor_take_over(void);
 

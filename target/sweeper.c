@@ -16,14 +16,14 @@
 
 #include "base/clock.h"
 #include "base/event.h"
-#include "base/ties.h"
+#include "base/fd_deps.h"
 #include "bdev/backends/file/lock.h"
 #include "target/supervisor.h"
 
 #define CRASH_CHECK_NS NS_PER_S
 /* A close can hang too, as on FUSE. Another process then goes on with the rest. */
-#define CLOSE_PATIENCE_US 20000
-#define EXIT_PATIENCE_NS NS_PER_S
+#define CLOSE_TIMEOUT_US 20000
+#define EXIT_TIMEOUT_NS NS_PER_S
 #define WATCH_PERIOD_MIN_US 500
 #define WATCH_PERIOD_MAX_US 100000
 #define DESCRIPTOR_TRIES 100
@@ -45,9 +45,9 @@ static int status_fd; /* the daemon's /proc/self/status */
 static pid_t daemon_pid;
 
 /* From the daemon's death on. */
-static uint8_t *fates; /* by descriptor, from TIE_PROCESS on. Shared too */
-static const struct tie *ties;
-static unsigned tie_count;
+static uint8_t *fates; /* by descriptor, from FD_DEP_PROCESS on. Shared too */
+static const struct fd_dep *deps;
+static unsigned dep_count;
 
 /* It never waits for a device, so nothing delays its death. */
 static void *hold_until_death(void *holding)
@@ -90,22 +90,22 @@ static void await_death(void)
            status_field(status_fd, "\nCoreDumping:") != 1);
 }
 
-static bool is_awaited(const struct tie *tie)
+static bool is_awaited(const struct fd_dep *dep)
 {
-    return tie->kind == TIE_AWAITED &&
-           __atomic_load_n(&fates[tie->fd], __ATOMIC_SEQ_CST) == FATE_AWAIT;
+    return dep->kind == FD_DEP_AWAITED &&
+           __atomic_load_n(&fates[dep->fd], __ATOMIC_SEQ_CST) == FATE_AWAIT;
 }
 
-static const struct tie *end_of_group(const struct tie *first)
+static const struct fd_dep *end_of_group(const struct fd_dep *first)
 {
-    const struct tie *end = first;
+    const struct fd_dep *end = first;
 
-    while (end < ties + tie_count && end->group == first->group)
+    while (end < deps + dep_count && end->group == first->group)
         end++;
     return end;
 }
 
-static bool has_kind(const struct tie *first, const struct tie *end, enum tie_kind kind)
+static bool has_kind(const struct fd_dep *first, const struct fd_dep *end, enum fd_dep_kind kind)
 {
     while (first < end && first->kind != kind)
         first++;
@@ -122,15 +122,15 @@ static void close_kept(int fd)
 static void end_wait(int fd)
 {
     __atomic_store_n(&fates[fd], FATE_NONE, __ATOMIC_SEQ_CST);
-    for (const struct tie *first = ties, *end, *tie; first < ties + tie_count; first = end) {
+    for (const struct fd_dep *first = deps, *end, *dep; first < deps + dep_count; first = end) {
         end = end_of_group(first);
-        for (tie = first; tie < end && !is_awaited(tie);)
-            tie++;
-        if (tie < end)
+        for (dep = first; dep < end && !is_awaited(dep);)
+            dep++;
+        if (dep < end)
             continue;
-        for (tie = first; tie < end; tie++)
-            if (tie->kind == TIE_KEPT && load_relaxed(&fates[tie->fd]) == FATE_KEEP)
-                close_kept(tie->fd);
+        for (dep = first; dep < end; dep++)
+            if (dep->kind == FD_DEP_KEPT && load_relaxed(&fates[dep->fd]) == FATE_KEEP)
+                close_kept(dep->fd);
     }
 }
 
@@ -138,7 +138,7 @@ static void end_wait(int fd)
 static bool awaits_descriptor(int fd, int *tries)
 {
     return fd < 0 && errno == EMFILE && ++*tries < DESCRIPTOR_TRIES &&
-           usleep(CLOSE_PATIENCE_US) == 0;
+           usleep(CLOSE_TIMEOUT_US) == 0;
 }
 
 static void await_exit(void)
@@ -185,18 +185,18 @@ static void start_watcher(int fd)
     if (watcher > 0)
         return;
     if (watcher < 0) { /* VMs must not be kept for ever */
-        if (fd != TIE_PROCESS)
+        if (fd != FD_DEP_PROCESS)
             close(fd);
         end_wait(fd);
         return;
     }
-    if (fd == TIE_PROCESS)
+    if (fd == FD_DEP_PROCESS)
         await_exit();
     else
         await_file(fd);
     end_wait(fd);
     /* Watchers keep the table of descriptors, which would have gone with the daemon. */
-    if (fd == TIE_PROCESS && shared->spared_fd > STDERR_FILENO)
+    if (fd == FD_DEP_PROCESS && shared->spared_fd > STDERR_FILENO)
         close(shared->spared_fd);
     _exit(EXIT_SUCCESS);
 }
@@ -212,13 +212,13 @@ static bool decide_fates(int end)
     for (int fd = STDERR_FILENO + 1; fd < end; fd++)
         if (fd != load_relaxed(&shared->spared_fd) && fcntl(fd, F_GETFD) >= 0)
             fates[fd] = FATE_CLOSE;
-    tie_count = ties_collect(&ties);
-    for (const struct tie *first = ties, *last; first < ties + tie_count; first = last) {
+    dep_count = fd_deps_collect(&deps);
+    for (const struct fd_dep *first = deps, *last; first < deps + dep_count; first = last) {
         last = end_of_group(first);
-        if (!has_kind(first, last, TIE_KEPT) || !has_kind(first, last, TIE_AWAITED))
+        if (!has_kind(first, last, FD_DEP_KEPT) || !has_kind(first, last, FD_DEP_AWAITED))
             continue;
-        for (const struct tie *tie = first; tie < last; tie++)
-            fates[tie->fd] = tie->kind == TIE_KEPT ? FATE_KEEP : FATE_AWAIT;
+        for (const struct fd_dep *dep = first; dep < last; dep++)
+            fates[dep->fd] = dep->kind == FD_DEP_KEPT ? FATE_KEEP : FATE_AWAIT;
         keeps = true;
     }
     return keeps;
@@ -226,7 +226,7 @@ static bool decide_fates(int end)
 
 static void start_watchers(int end)
 {
-    start_watcher(TIE_PROCESS);
+    start_watcher(FD_DEP_PROCESS);
     for (int fd = 0; fd < end; fd++)
         if (load_relaxed(&fates[fd]) == FATE_AWAIT)
             start_watcher(fd);
@@ -250,13 +250,13 @@ static void close_all(int end)
             close_rest(end);
         if (closer == 0)
             _exit(EXIT_SUCCESS);
-        usleep(CLOSE_PATIENCE_US);
+        usleep(CLOSE_TIMEOUT_US);
     }
 }
 
 static bool daemon_lingers(void)
 {
-    for (uint64_t deadline = clock_ns() + EXIT_PATIENCE_NS; kill(daemon_pid, 0) == 0; usleep(5000))
+    for (uint64_t deadline = clock_ns() + EXIT_TIMEOUT_NS; kill(daemon_pid, 0) == 0; usleep(5000))
         if (clock_ns() > deadline)
             return true;
     return false;
@@ -308,7 +308,7 @@ int sweeper_start(struct error *error)
 
     daemon_pid = getpid();
     shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (shared == MAP_FAILED || ties_start() < 0 ||
+    if (shared == MAP_FAILED || fd_deps_start() < 0 ||
         (status_fd = open("/proc/self/status", O_RDONLY | O_CLOEXEC)) < 0)
         return fail(error, last_errno(), "cannot prepare the sweeper process");
     if ((rc = start_life_sign()) < 0)

@@ -7,8 +7,8 @@
  * as soon as the daemon has been killed. A call that is under way holds its own file open, with its
  * locks. So a hung disk stays locked until the last old request to it has ended, and no other does.
  *
- * A VM's socket is closed only when its disks' locks have gone (base/ties.h). With no back end, a
- * guest could reset and reuse memory that an old request has yet to read or write.
+ * A VM's socket is closed only when its disks' locks have gone (base/fd_deps.h). With no back end,
+ * a guest could reset and reuse memory that an old request has yet to read or write.
  */
 #pragma once
 

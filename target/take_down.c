@@ -12,7 +12,7 @@
 void stop_background_work(void)
 {
     restore_stop();
-    raid_tender_stop();
+    raid_monitor_stop();
     queue_depth_stop();
 }
 

@@ -10,7 +10,7 @@
 #define RBD_NAME_BYTES 256
 #define RBD_SETTINGS_BYTES 8192
 /* How long a call waits for a cluster. */
-#define RBD_PATIENCE_S 12
+#define RBD_TIMEOUT_S 12
 
 /* How to reach a cluster. Disks with the same settings share a connection. It may hold a key. */
 struct rbd_settings {

@@ -286,7 +286,7 @@ int bdev_register(struct bdev *bdev, const char *name, const uuid_t uuid, struct
     bdev_edges_attach(bdev);
     bdev_health_attach(bdev);
     TAILQ_INIT(&bdev->users);
-    TAILQ_INIT(&bdev->onlookers);
+    TAILQ_INIT(&bdev->passive_users);
     TAILQ_INSERT_TAIL(&bdevs, bdev, link);
     list_names(bdev);
     list_alias(bdev);
@@ -344,10 +344,10 @@ void bdev_evict_users(struct bdev *bdev)
     struct bdev_user *user;
 
     tell(bdev, BDEV_EVICTING);
-    while ((user = TAILQ_FIRST(&bdev->onlookers) ?: TAILQ_FIRST(&bdev->users))) {
+    while ((user = TAILQ_FIRST(&bdev->passive_users) ?: TAILQ_FIRST(&bdev->users))) {
         log_info("bdev '%s' is being taken from %s", bdev->name, user->name);
         user->removed(user);
-        ASSERT(TAILQ_FIRST(&bdev->onlookers) != user && TAILQ_FIRST(&bdev->users) != user);
+        ASSERT(TAILQ_FIRST(&bdev->passive_users) != user && TAILQ_FIRST(&bdev->users) != user);
     }
 }
 
@@ -396,7 +396,7 @@ int bdev_grow(struct bdev *bdev, uint64_t size, struct error *error)
 
 static struct bdev_users *list_of(const struct bdev_user *user)
 {
-    return user->claim == BDEV_CLAIM_NONE ? &user->bdev->onlookers : &user->bdev->users;
+    return user->claim == BDEV_CLAIM_NONE ? &user->bdev->passive_users : &user->bdev->users;
 }
 
 int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error)
@@ -418,7 +418,7 @@ int bdev_open(struct bdev *bdev, struct bdev_user *user, struct error *error)
     user->bdev = bdev;
     bdev->was_opened = true;
     TAILQ_INSERT_TAIL(list_of(user), user, link);
-    bdev_user_tie(user);
+    bdev_user_update_deps(user);
     return 0;
 }
 
@@ -429,7 +429,7 @@ void bdev_close(struct bdev_user *user)
     log_detail(LOG_TOPIC_BDEV, "bdev '%s' is closed by %s", user->bdev->name, user->name);
     TAILQ_REMOVE(list_of(user), user, link);
     user->bdev = NULL;
-    bdev_user_tie(user);
+    bdev_user_update_deps(user);
 }
 
 void bdev_move_users(struct bdev *old, struct bdev *successor)

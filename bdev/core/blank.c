@@ -14,7 +14,7 @@ int bdev_check_blank(struct bdev *bdev, struct error *error)
     char *buffer = dma_alloc(END_BYTES);
     int rc = buffer ? 0 : fail(error, -ENOMEM, "no memory is left to look at a bdev");
 
-    CONTROL_AWAY("its storage");
+    CONTROL_UNLOCKED("its storage");
     for (size_t i = 0; rc == 0 && i < ARRAY_SIZE(offsets); i++)
         if ((rc = bdev_io_wait(bdev, BDEV_READ, 0, offsets[i], bytes, buffer)) < 0)
             error_format(error, rc, "cannot see what bdev '%s' holds", bdev_title(bdev));

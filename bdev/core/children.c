@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/control.h"
-#include "base/ties.h"
+#include "base/fd_deps.h"
 #include "bdev/core/health.h"
 #include "bdev/core/io.h"
 
@@ -142,7 +142,7 @@ static void renew_above(struct bdev *bdev)
     }
     TAILQ_FOREACH (bdev, &moved, link)
         TAILQ_FOREACH (user, &bdev->users, link)
-            bdev_user_tie(user);
+            bdev_user_update_deps(user);
     TAILQ_CONCAT(&bdevs, &moved, link);
 }
 
@@ -234,34 +234,35 @@ int bdev_claim_lowest(struct bdev *bdev, struct error *error)
     return rc;
 }
 
-static void tie_under(struct bdev_user *user, const struct bdev *bdev)
+static void add_deps_under(struct bdev_user *user, const struct bdev *bdev)
 {
     const struct bdev_edge *edge;
 
     if (!visit(bdev) || bdev->ops->survives_without)
         return;
     if (bdev->awaited_fd) {
-        user->tied = reallocarray(user->tied, user->tied_count + 1, sizeof(*user->tied));
-        ASSERT(user->tied);
-        user->tied[user->tied_count++] = bdev->awaited_fd;
-        tie_add(user->vms, TIE_AWAITED, bdev->awaited_fd);
+        user->awaited_fds =
+            reallocarray(user->awaited_fds, user->awaited_fd_count + 1, sizeof(*user->awaited_fds));
+        ASSERT(user->awaited_fds);
+        user->awaited_fds[user->awaited_fd_count++] = bdev->awaited_fd;
+        fd_dep_add(user->vms, FD_DEP_AWAITED, bdev->awaited_fd);
     }
     bdev_foreach_child (edge, bdev)
-        tie_under(user, edge->child);
+        add_deps_under(user, edge->child);
 }
 
-/* The new ties come first, since the daemon can be killed between any two steps. */
-void bdev_user_tie(struct bdev_user *user)
+/* The new dependencies come first, since the daemon can be killed between any two steps. */
+void bdev_user_update_deps(struct bdev_user *user)
 {
-    int *old = user->tied;
-    unsigned old_count = user->tied_count;
+    int *old = user->awaited_fds;
+    unsigned old_count = user->awaited_fd_count;
 
-    user->tied = NULL;
-    user->tied_count = 0;
+    user->awaited_fds = NULL;
+    user->awaited_fd_count = 0;
     walk++;
     if (user->vms && user->bdev)
-        tie_under(user, user->bdev);
+        add_deps_under(user, user->bdev);
     while (old_count)
-        tie_remove(user->vms, TIE_AWAITED, old[--old_count]);
+        fd_dep_remove(user->vms, FD_DEP_AWAITED, old[--old_count]);
     free(old);
 }

@@ -26,5 +26,5 @@ void bdev_edges_detach(struct bdev *bdev);
 void bdev_edges_move(struct bdev *old, struct bdev *successor);
 /* Claims every lowest bdev that any path of edges, up or down, joins with this one. */
 int bdev_claim_lowest(struct bdev *bdev, struct error *error);
-/* Renews what the user's VMs wait for after a kill (base/ties.h). A closed user has nothing. */
-void bdev_user_tie(struct bdev_user *user);
+/* Renews what the user's VMs wait for after a kill (base/fd_deps.h). A closed user has nothing. */
+void bdev_user_update_deps(struct bdev_user *user);

@@ -75,7 +75,7 @@ enum bdev_claim {
     BDEV_CLAIM_EXCLUSIVE,
     BDEV_CLAIM_READ,   /* beside other readers */
     BDEV_CLAIM_SHARED, /* beside other writers that have asked to share it */
-    BDEV_CLAIM_NONE,   /* beside anyone; such a user is listed in `onlookers`, not in `users` */
+    BDEV_CLAIM_NONE,   /* beside anyone; such a user is listed in `passive_users`, not in `users` */
 };
 
 struct bdev_vms {
@@ -104,8 +104,8 @@ struct bdev_user {
 
     struct bdev *bdev; /* set while it is open */
     TAILQ_ENTRY(bdev_user) link;
-    int *tied; /* see bdev_user_tie() */
-    unsigned tied_count;
+    int *awaited_fds; /* see bdev_user_update_deps() */
+    unsigned awaited_fd_count;
 };
 
 /* See bdev/core/children.h. */
@@ -156,7 +156,7 @@ struct bdev {
     struct bdev_watch *watch;      /* see bdev/core/health.h */
     char name[NAME_BYTES];
     uuid_t uuid;
-    TAILQ_HEAD(bdev_users, bdev_user) users, onlookers;
+    TAILQ_HEAD(bdev_users, bdev_user) users, passive_users;
     TAILQ_ENTRY(bdev) link;
     TAILQ_HEAD(, bdev_edge) children, parents;
     struct bdev_edge base_edge;
@@ -167,7 +167,7 @@ struct bdev {
 
     /* A back end adds 1 before it uses a new connection, behind which there may be other data. */
     uint64_t renewals;
-    /* Set by a back end whose I/O can outlive the daemon, as in base/ties.h. Otherwise 0. */
+    /* Set by a back end whose I/O can outlive the daemon, as in base/fd_deps.h. Otherwise 0. */
     int awaited_fd;
 };
 

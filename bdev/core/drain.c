@@ -18,9 +18,9 @@ struct order {
 };
 
 /* The last word of a throttled request's scratch, which the rate limits leave alone. */
-struct hurried {
+struct saved_unthrottle {
     uint64_t for_the_limits[7];
-    const bool *hurry;
+    const bool *unthrottle;
 };
 
 static const bool forced = true;
@@ -59,7 +59,7 @@ static void close_and_count(void *argument)
 /* Returns one that still has requests in flight at the deadline, or NULL. */
 static struct bdev *await_quiet(struct bdev *const *group, unsigned count, uint64_t deadline_ns)
 {
-    CONTROL_AWAY("its requests in flight");
+    CONTROL_UNLOCKED("its requests in flight");
 
     for (unsigned pause_us = POLL_US_MIN;; pause_us = MIN(pause_us + pause_us / 4, POLL_US_MAX)) {
         struct bdev *busy = NULL;
@@ -222,14 +222,14 @@ static void hand_over_requests(void *argument)
         struct bdev_io *io = container_of(link, struct bdev_io, flight);
 
         if (waits_at(io, order->bdev)) {
-            bdev_io_scratch(io, struct hurried)->hurry = io->hurry;
-            io->hurry = &forced;
+            bdev_io_scratch(io, struct saved_unthrottle)->unthrottle = io->unthrottle;
+            io->unthrottle = &forced;
         }
     }
-    bdev_qos_hurry();
+    bdev_qos_unthrottle();
     for (struct bdev_io *io = diversion_of(order->bdev)->held.waiting.first; io; io = io->next)
-        if (io->hurry == &forced)
-            io->hurry = bdev_io_scratch(io, struct hurried)->hurry;
+        if (io->unthrottle == &forced)
+            io->unthrottle = bdev_io_scratch(io, struct saved_unthrottle)->unthrottle;
     diversion_of(order->bdev)->filter = NULL;
     release_held(argument);
 }

@@ -30,7 +30,7 @@ void bdev_clear_filter(struct bdev *bdev);
 int bdev_check_replace(const struct bdev *old, const struct bdev *successor, struct error *error);
 /*
  * Gives `successor` the users, the layers, the rate limits and the statistics of `old`, which is
- * drained, and then the requests that were held. Onlookers stay. Afterwards `old` is resumed and
- * unused, with no filter. It never gives the lock up.
+ * drained, and then the requests that were held. Passive users stay. Afterwards `old` is resumed
+ * and unused, with no filter. It never gives the lock up.
  */
 void bdev_replace(struct bdev *old, struct bdev *successor);

@@ -46,14 +46,14 @@ void bdev_submit(struct bdev *bdev, struct bdev_io *io)
     io->start_ticks = reactor_self->now;
     io->paid = false;
     io->is_whole = true;
-    bdev_io_take_off(io);
+    bdev_io_track(io);
     enter(bdev, io, 0);
 }
 
 void bdev_submit_child(struct bdev *bdev, struct bdev_io *child)
 {
     child->start_ticks = reactor_self->now;
-    bdev_io_take_off(child);
+    bdev_io_track(child);
     enter(bdev, child, 1);
 }
 
@@ -113,12 +113,12 @@ void bdev_forward(struct bdev *base, struct bdev_io *io)
         enter(base, io, io->depth);
 }
 
-static ALWAYS_INLINE void count_and_settle(struct bdev_stats *stats, const struct bdev_io *io,
+static ALWAYS_INLINE void count_and_charge(struct bdev_stats *stats, const struct bdev_io *io,
                                            const struct bdev_latency *latency)
 {
     bdev_stats_count(stats, io, latency);
     if (unlikely(io->flags & BDEV_PART_PAID) && stats->gate)
-        gate_settle(stats->gate, io);
+        gate_charge_zeros(stats->gate, io);
 }
 
 static ALWAYS_INLINE void unwind(struct bdev_io *io, const struct bdev_latency *latency)
@@ -127,7 +127,7 @@ static ALWAYS_INLINE void unwind(struct bdev_io *io, const struct bdev_latency *
         const struct bdev_frame *frame = &io->frames[--io->depth];
 
         if (likely(!frame->function))
-            count_and_settle(frame->context, io, latency);
+            count_and_charge(frame->context, io, latency);
         else if (!frame->function(io, frame->context))
             return;
     }

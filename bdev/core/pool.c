@@ -111,7 +111,7 @@ void bdev_child_init(struct bdev_io *child, struct bdev_io *parent,
     child->offset = parent->offset;
     child->length = parent->length;
     child->done = done;
-    child->hurry = parent->hurry;
+    child->unthrottle = parent->unthrottle;
     child->released_ticks = child->zeros_written = 0;
     child->depth = 0;
     bdev_on_return(child, bdev_child_mark, parent);

@@ -1,6 +1,6 @@
 /*
  * Rate limits. A bdev has a budget of its own, and may share a group's as well. A request must be
- * within every limit of both. All but bdev_qos_hurry() need the control lock.
+ * within every limit of both. All but bdev_qos_unthrottle() need the control lock.
  */
 #pragma once
 
@@ -60,10 +60,10 @@ void qos_group_set(struct qos_group *group, const struct qos_settings *settings)
 int qos_group_delete(struct qos_group *group, struct error *error);
 
 /*
- * On a reactor, after some request's `hurry` has become true. Lets such requests pass. They are
- * still charged. Returns the tick by which they will be paid for, or 0.
+ * On a reactor, after some request's `unthrottle` has become true. Lets such requests pass. They
+ * are still charged. Returns the tick by which they will be paid for, or 0.
  */
-uint64_t bdev_qos_hurry(void);
+uint64_t bdev_qos_unthrottle(void);
 /* Grows with each change of any limit, which voids that forecast. Any thread may read it. */
 extern uint64_t qos_changes;
 

@@ -21,7 +21,7 @@ void range_lock_init(struct range_lock *lock)
     *lock = (struct range_lock){must_alloc(reactor_count * sizeof(*lock->parts))};
     for (unsigned i = 0; i < reactor_count; i++)
         lock->parts[i] = (struct range_lock_part){
-            .lock = lock, .announcement.run = announce, .parked.cancel = bdev_complete_cancelled};
+            .lock = lock, .announcement.run = announce, .waiters.cancel = bdev_complete_cancelled};
 }
 
 void range_lock_free(struct range_lock *lock)
@@ -44,21 +44,21 @@ void range_lock_take(struct range_lock *lock, uint64_t start, uint64_t end)
 
 void range_use_wait(struct range_lock *lock, struct bdev_io *io)
 {
-    bdev_backlog_push(&lock->parts[reactor_self->index].parked, io);
+    bdev_backlog_push(&lock->parts[reactor_self->index].waiters, io);
 }
 
-static void retry_parked(void *argument)
+static void retry_waiters(void *argument)
 {
     struct range_lock *lock = argument;
-    struct bdev_backlog *parked = &lock->parts[reactor_self->index].parked;
+    struct bdev_backlog *waiters = &lock->parts[reactor_self->index].waiters;
 
-    while (parked->waiting.first)
-        lock->retry(lock, bdev_backlog_pop(parked));
+    while (waiters->waiting.first)
+        lock->retry(lock, bdev_backlog_pop(waiters));
 }
 
 void range_lock_give(struct range_lock *lock)
 {
     store_release(&lock->serial, lock->serial + 1);
     for (unsigned i = 0; lock->retry && i < reactor_count; i++)
-        reactor_call(reactors[i], retry_parked, lock);
+        reactor_call(reactors[i], retry_waiters, lock);
 }

@@ -2,7 +2,7 @@
  * Lets one thread keep the reactors' writes out of a range of bytes: for a read-modify-write, or to
  * copy the range for a mirror. A reactor never waits for it, and shares no cache line that is
  * written while the lock is free. It lists its writes in flight, and one that meets the range is
- * either handed to that thread or parked with range_use_wait().
+ * either handed to that thread or queued with range_use_wait().
  *
  * To lock [8K, 12K) while reactor 1 is writing [0, 64K): the holder publishes the range, and sends
  * each reactor a message. From then on they turn such writes away. Reactor 0 lists none in the
@@ -25,7 +25,7 @@ struct range_lock_part {
     uint64_t serial;     /* of that locking */
     unsigned blockers;   /* uses that it is waiting for */
 
-    struct bdev_backlog parked;
+    struct bdev_backlog waiters;
     struct range_lock *lock;
     struct message announcement;
     struct event clear;

@@ -63,7 +63,8 @@ struct bdev_io {
     const struct iovec *iov; /* read, write: exactly `length` bytes, at any alignment */
     uint64_t offset, length;
     void (*done)(struct bdev_io *io);
-    const bool *hurry; /* may be NULL. While true, the submitter is stopping: do not throttle */
+    const bool
+        *unthrottle; /* may be NULL. While true, the submitter is stopping: do not throttle */
 
     int status;    /* 0 or a negative errno */
     bool is_whole; /* it came through bdev_submit(), and is no piece of another */
@@ -131,7 +132,7 @@ static inline const struct bdev_io *bdev_io_root(const struct bdev_io *io)
 static inline void bdev_child_orphan(struct bdev_io *child)
 {
     child->frames[0].context = NULL;
-    child->hurry = NULL;
+    child->unthrottle = NULL;
 }
 
 /* For layers: has `function` called when the request comes back. Once for each layer. */
@@ -173,7 +174,7 @@ static ALWAYS_INLINE struct bdev_link *bdev_flight(void)
     return &bdev_local_of(reactor_self)->flight;
 }
 
-static ALWAYS_INLINE void bdev_io_take_off(struct bdev_io *io)
+static ALWAYS_INLINE void bdev_io_track(struct bdev_io *io)
 {
     struct bdev_link *head = bdev_flight(), *newest = head->next;
 

@@ -258,7 +258,7 @@ static bool issue_piece(struct splitter_share *share, struct bdev_io *parent)
                            .iov = piece->iov,
                            .offset = parent->offset + progress->issued,
                            .done = piece_done,
-                           .hurry = parent->hurry,
+                           .unthrottle = parent->unthrottle,
                            .start_ticks = parent->start_ticks,
                            .released_ticks = parent->released_ticks};
     piece->parent = parent;
@@ -284,7 +284,7 @@ static bool issue_piece(struct splitter_share *share, struct bdev_io *parent)
     /* Only as a child can it be cut off with its parent. */
     if (unlikely(has_child_pieces(bdev)))
         bdev_on_return(io, bdev_child_mark, parent);
-    bdev_io_take_off(io);
+    bdev_io_track(io);
     bdev->ops->submit(bdev, io);
     return true;
 }

@@ -292,7 +292,7 @@ static void on_target_done(struct bdev_io *io)
 static bool is_overdue(uint64_t start_ticks)
 {
     return start_ticks &&
-           reactor_self->now > start_ticks + ticks_from_ns(REPLICA_PATIENCE_MS * NS_PER_MS);
+           reactor_self->now > start_ticks + ticks_from_ns(REPLICA_TIMEOUT_MS * NS_PER_MS);
 }
 
 static bool awaits_target(const struct channel *channel)
@@ -316,7 +316,7 @@ static void watch(struct timer *timer)
     if (is_stuck) {
         log_limited(LOG_LEVEL_ERROR,
                     "a move is given up: its destination has not answered in %d ms",
-                    REPLICA_PATIENCE_MS);
+                    REPLICA_TIMEOUT_MS);
         break_down(channel->replica, -ETIMEDOUT, "the destination has not answered in time", NULL);
     }
     serve(channel);
@@ -540,7 +540,7 @@ static void look_for_requests(void *argument)
 
 void replica_await_quiet(struct replica *replica)
 {
-    CONTROL_AWAY("the requests to the copy");
+    CONTROL_UNLOCKED("the requests to the copy");
 
     for (unsigned i = 0; i < reactor_count; i++)
         for (struct census census = {&replica->channels[i]};;) {

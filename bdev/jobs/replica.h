@@ -22,7 +22,7 @@
 
 #include "bdev/jobs/copy.h"
 
-#define REPLICA_PATIENCE_MS 5000
+#define REPLICA_TIMEOUT_MS 5000
 
 enum replica_mode {
     REPLICA_FOLLOWING, /* the sources are the truth */

@@ -103,11 +103,11 @@ int raid_add_leg(struct raid *raid, struct bdev *bdev, bool overwrite, struct er
 int raid_remove_leg(struct raid *raid, unsigned slot, struct error *error);
 
 /*
- * Reactors cannot take the control lock, so someone calls raid_tend() every so often, if this
+ * Reactors cannot take the control lock, so someone calls raid_maintain() every so often, if this
  * says so. It lets go of failed legs, takes those that have appeared, and starts what can start.
  */
-bool raid_needs_tending(const struct raid *raid);
-void raid_tend(struct raid *raid);
+bool raid_needs_maintenance(const struct raid *raid);
+void raid_maintain(struct raid *raid);
 /* Closes former legs whose last request has ended. It needs no claim. */
 void raids_reap(void);
 

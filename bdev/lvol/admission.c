@@ -104,10 +104,10 @@ enum lvol_verdict lvol_admit(struct lvol_writer *writer, struct lvol_step *step)
     struct lvol_store *store = writer->store;
 
     if (!writer->is_ready)
-        lvol_want(store, LVOL_WANT_MEND);
+        lvol_want(store, LVOL_WANT_REPAIR);
     if (!writer->is_ready || writer->paused)
         return LVOL_BLOCKED;
-    if (!load_relaxed(&store->mended))
+    if (!load_relaxed(&store->repaired))
         return refuse(step, -EIO);
     if (load_relaxed(&step->lvol->is_frozen))
         return refuse(step, -EROFS);

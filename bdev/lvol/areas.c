@@ -96,7 +96,7 @@ uint64_t lvol_catalog_room(const struct lvol_store *store)
     return room;
 }
 
-void lvol_areas_withhold(struct lvol_store *store, uint32_t first)
+void lvol_areas_mark_used(struct lvol_store *store, uint32_t first)
 {
     for (const struct lvol_run *run = &store->runs[first];
          run < store->runs + store->catalog.run_count; run++)
@@ -233,7 +233,7 @@ static void add_runs(struct lvol_store *store)
     if (first ? supply.pages < sum : supply.pages < 2)
         return;
     share_out(store, &supply, lacks, sum);
-    lvol_areas_withhold(store, first);
+    lvol_areas_mark_used(store, first);
 }
 
 int lvol_areas_provide(struct lvol_store *store, bool commit_anyway)

@@ -239,7 +239,7 @@ static int load_attributes(struct lvol_store *store, const struct lvol_catalog *
 
 /*
  * A crash can come between the commit that takes a hidden layer's last child and the one that drops
- * it. Its clusters are used again only after the commit in mend().
+ * it. Its clusters are used again only after the commit in repair().
  */
 static void drop_orphans(struct lvol_store *store)
 {

@@ -65,7 +65,7 @@ static int free_leaked(struct lvol_store *store)
     return rc;
 }
 
-/* The first change mends what loading found, and any commit writes what the scrub found. */
+/* The first change repairs what loading found, and any commit writes what the scrub found. */
 static int repair(struct lvol_store *store, struct lvol_check *check, struct error *error)
 {
     const struct lvol_findings *findings = &check->findings;
@@ -89,7 +89,7 @@ static int repair(struct lvol_store *store, struct lvol_check *check, struct err
     if ((rc = free_leaked(store) ?: lvol_rewrite_header(store)) < 0)
         return lvol_end(store, rc, error);
     check->has_repaired = true;
-    return lvol_tidy(store, error);
+    return lvol_end_and_merge(store, error);
 }
 
 static int check_loaded(struct lvol_store *store, struct lvol_check *check, struct error *error)

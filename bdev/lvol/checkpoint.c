@@ -17,7 +17,7 @@ static void cut(void *argument)
     struct checkpoint *checkpoint = argument;
     struct lvol_log *log = &checkpoint->store->writer->log;
 
-    checkpoint->first = checkpoint->next = checkpoint->end = log->settled;
+    checkpoint->first = checkpoint->next = checkpoint->end = log->checkpointed;
     while (checkpoint->end < log->appended && !lvol_log_entry(log, checkpoint->end)->step)
         checkpoint->end++;
 }
@@ -29,15 +29,15 @@ static const struct lvol_parts *valid_parts(const struct lvol_entry *entry)
     return entry->failed ? &none : &entry->intent.parts;
 }
 
-static void settle_entry(struct checkpoint *checkpoint, struct lvol_entry *entry)
+static void checkpoint_entry(struct checkpoint *checkpoint, struct lvol_entry *entry)
 {
     struct lvol_store *store = checkpoint->store;
     struct lvol_slot *slot = &store->slots[entry->slot];
     struct lvol_overlay *overlay = &store->overlays[slot->overlay];
 
     lvol_parts_add(&overlay->writable, valid_parts(entry));
-    store->writer->log.unsettled_bytes -= (uint64_t)lvol_parts_count(&entry->intent.parts)
-                                          << store->part_shift;
+    store->writer->log.pending_bytes -= (uint64_t)lvol_parts_count(&entry->intent.parts)
+                                        << store->part_shift;
     if (--overlay->intents)
         return;
     overlay->next_free = checkpoint->overlays;
@@ -51,15 +51,15 @@ static void settle_entry(struct checkpoint *checkpoint, struct lvol_entry *entry
     checkpoint->slots = entry->slot;
 }
 
-static void settle_some(void *argument)
+static void checkpoint_some(void *argument)
 {
     struct checkpoint *checkpoint = argument;
     struct lvol_writer *writer = checkpoint->store->writer;
 
     for (unsigned i = 0; i < ENTRIES_AT_ONCE && checkpoint->next < checkpoint->end; i++)
-        settle_entry(checkpoint, lvol_log_entry(&writer->log, checkpoint->next++));
-    store_relaxed(&writer->log.settled, checkpoint->next);
-    store_relaxed(&checkpoint->store->has_intents, writer->log.settled < writer->log.appended);
+        checkpoint_entry(checkpoint, lvol_log_entry(&writer->log, checkpoint->next++));
+    store_relaxed(&writer->log.checkpointed, checkpoint->next);
+    store_relaxed(&checkpoint->store->has_intents, writer->log.checkpointed < writer->log.appended);
 }
 
 static void recycle(void *argument)
@@ -77,7 +77,7 @@ static void recycle(void *argument)
         checkpoint->slots = store->slots[number].next_free;
         lvol_release_slot(store, number);
     }
-    if (writer->log.settled < writer->log.appended)
+    if (writer->log.checkpointed < writer->log.appended)
         lvol_want(store, LVOL_WANT_CHECKPOINT_SOON);
     lvol_writer_retry(writer);
 }
@@ -119,7 +119,7 @@ int lvol_checkpoint(struct lvol_store *store)
         lvol_flush(store, LVOL_FLUSH_DATA);
     }
     while (rc == 0 && checkpoint.next < checkpoint.end)
-        reactor_call(reactor, settle_some, &checkpoint);
+        reactor_call(reactor, checkpoint_some, &checkpoint);
     lvol_barrier();
     for (uint32_t slot = checkpoint.slots; slot != LVOL_NO_SLOT;
          slot = store->slots[slot].next_free)

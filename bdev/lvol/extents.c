@@ -10,7 +10,7 @@
 #define STRETCHES_MAX 0x10000
 /* Beside the flags of an extent: only the source knows whether it is zeros. */
 #define EXTERNAL 0x100U
-#define CHECK_PATIENCE_MS 5000
+#define CHECK_TIMEOUT_MS 5000
 
 /* Where a layer reads from, with one number for all zeros. */
 static uint32_t place_of(const struct lvol *lvol, struct lvol_source source, uint64_t offset)
@@ -50,10 +50,10 @@ static struct bdev_extent stretch_at(const struct lvol *lvol, const struct lvol 
 /* Or a copy that starts while the source is being checked would read all of its zeros. */
 static void await_check(struct lvol_external *external)
 {
-    CONTROL_AWAY("the source of a lazy image");
+    CONTROL_UNLOCKED("the source of a lazy image");
 
-    for (int ms = 0;
-         ms < CHECK_PATIENCE_MS && lvol_external_state(external) == LVOL_SOURCE_CHECKING; ms++)
+    for (int ms = 0; ms < CHECK_TIMEOUT_MS && lvol_external_state(external) == LVOL_SOURCE_CHECKING;
+         ms++)
         poll(NULL, 0, 1);
 }
 

@@ -44,7 +44,7 @@ static void await_askers(struct lvol_external *external)
 
 static void stop_reading(struct lvol_external *external)
 {
-    CONTROL_AWAY("the source of a lazy image");
+    CONTROL_UNLOCKED("the source of a lazy image");
 
     lvol_checker_stop(external);
     __atomic_store_n(&external->state, LVOL_SOURCE_ABSENT, __ATOMIC_SEQ_CST);

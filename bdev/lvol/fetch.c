@@ -91,14 +91,14 @@ static bool aim(struct lvol_fetch *fetch, struct bdev_io *io)
     struct lvol_external *external = fetch->external;
     struct bdev_io *child = &fetch->fragment.io;
     uint64_t part_bytes = BIT(request->lvol->store->part_shift);
-    struct lvol_way way = lvol_find_way(request->lvol, io, request->issued, true);
+    struct lvol_route route = lvol_find_route(request->lvol, io, request->issued, true);
 
     fetch->offset = io->offset + request->issued;
     if (io->op != BDEV_READ)
         fetch->offset = align_down(fetch->offset, part_bytes);
     if (external != load_acquire(&request->lvol->external) || fetch->offset >= external->size ||
         lvol_external_state(external) != LVOL_SOURCE_GOOD ||
-        (io->op == BDEV_READ && way.kind != LVOL_WAY_EXTERNAL))
+        (io->op == BDEV_READ && route.kind != LVOL_ROUTE_EXTERNAL))
         return false;
     bdev_child_init(child, io, fetch_done);
     child->op = BDEV_READ;
@@ -107,9 +107,10 @@ static bool aim(struct lvol_fetch *fetch, struct bdev_io *io)
     if (io->op != BDEV_READ) {
         use_own_buffer(fetch, MIN(part_bytes, external->size - fetch->offset));
         memset(fetch->part + child->length, 0, part_bytes - child->length);
-    } else if (!(child->length = lvol_borrow_buffers(&fetch->fragment, request->issued, way.length,
-                                                     external->user.bdev->block_size))) {
-        use_own_buffer(fetch, MIN(part_bytes, way.length));
+    } else if (!(child->length =
+                     lvol_borrow_buffers(&fetch->fragment, request->issued, route.length,
+                                         external->user.bdev->block_size))) {
+        use_own_buffer(fetch, MIN(part_bytes, route.length));
     }
     return true;
 }
@@ -144,7 +145,7 @@ void lvol_fetch(struct bdev_io *io)
 
     if (state < LVOL_SOURCE_GOOD && lvol_hold_for_source(io, state == LVOL_SOURCE_CHECKING))
         return;
-    lvol_let_go(io);
+    lvol_end_hold(io);
     if (state != LVOL_SOURCE_GOOD) {
         log_limited(LOG_LEVEL_ERROR, "a %s of volume '%s' has failed, since its source '%s' %s",
                     bdev_op_name(io->op), lvol->bdev.name, external->name,

@@ -88,7 +88,7 @@ static int enter(struct fill *fill, int rc)
         lvol_map_set(&lvol->map, fill->indexes[i], lvol_own_entry(lvol, fill->needs[i].cluster));
         counter_add(&lvol->owned, fill->needs[i].is_new);
     }
-    lvol_pass_on(lvol, fill->indexes, fill->count);
+    lvol_update_descendants(lvol, fill->indexes, fill->count);
     lvol_barrier();
     for (const struct need *need = fill->needs; need < fill->needs + fill->count; need++)
         if (!need->is_new) {

@@ -19,7 +19,7 @@
 #define FIRST_SAMPLES 64
 
 #define SAMPLES_AT_ONCE 32
-#define PATIENCE_NS (10 * NS_PER_S)
+#define TIMEOUT_NS (10 * NS_PER_S)
 /* For a source that is being read, and gives no other sign. */
 #define PERIOD_NS (300 * NS_PER_S)
 #define JOB_POLL_MS_MAX 10
@@ -90,7 +90,7 @@ static uint64_t stamp_of(struct bdev *source)
 
 static bool has_waited_too_long(const void *unused, uint64_t waited_ns)
 {
-    return waited_ns > PATIENCE_NS;
+    return waited_ns > TIMEOUT_NS;
 }
 
 int lvol_identify_source(struct bdev *source, struct lvol_source_id *id, struct error *error)
@@ -98,7 +98,7 @@ int lvol_identify_source(struct bdev *source, struct lvol_source_id *id, struct 
     struct lvol_batch batch = {source, .gives_up = has_waited_too_long};
     uint64_t size = source->size;
     struct fingerprint hashes;
-    CONTROL_AWAY("its storage");
+    CONTROL_UNLOCKED("its storage");
 
     uuid_copy(id->uuid, source->uuid);
     id->stamp = stamp_of(source);

@@ -189,7 +189,7 @@ static bool mark(struct lvol *lvol, uint32_t index)
         return false;
     lvol_set_mark(lvol, index);
     lvol_inherit_again(lvol, index);
-    lvol_pass_on(lvol, &index, 1);
+    lvol_update_descendants(lvol, &index, 1);
     return true;
 }
 
@@ -360,5 +360,5 @@ int lvol_flatten_finish(struct lvol_flattening *flattening, struct error *error)
         (rc = cut_ancestors(lvol, new_parent(flattening),
                             flattening->how == LVOL_INFLATE ? LVOL_THICK : 0)) < 0)
         return lvol_end(store, rc, error);
-    return lvol_tidy(store, error);
+    return lvol_end_and_merge(store, error);
 }

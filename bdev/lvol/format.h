@@ -72,7 +72,7 @@ enum lvol_flag {
 
 /* bdev/lvol/transit.h says what these mean. */
 enum lvol_transit_state {
-    LVOL_SETTLED,
+    LVOL_NOT_IN_TRANSIT,
     LVOL_ARRIVING,
     LVOL_ARRIVED,
     LVOL_LEAVING,
@@ -248,7 +248,7 @@ void lvol_sector_sign(struct lvol_sector *sector, const uuid_t store, enum lvol_
                       uint32_t number);
 bool lvol_sector_is_whole(const struct lvol_sector *sector, const uuid_t store, enum lvol_area area,
                           uint32_t number);
-/* For a sector that is not whole. Mends it if only one of its bytes is wrong, and says so. */
+/* For a sector that is not whole. Repairs it if only one of its bytes is wrong, and says so. */
 bool lvol_sector_correct(struct lvol_sector *sector, const uuid_t store, enum lvol_area area,
                          uint32_t number);
 

@@ -41,7 +41,7 @@ static bool has_fragment(const struct lvol_lane *lane)
 }
 
 /* Even a stretch that needs no I/O takes a fragment, which spreads a large request over turns. */
-static void issue(struct lvol_lane *lane, struct bdev_io *parent, struct lvol_way *way)
+static void issue(struct lvol_lane *lane, struct bdev_io *parent, struct lvol_route *route)
 {
     struct lvol_request *request = lvol_request_of(parent);
     struct lvol_store *store = request->lvol->store;
@@ -50,26 +50,26 @@ static void issue(struct lvol_lane *lane, struct bdev_io *parent, struct lvol_wa
 
     fragment->parent = parent;
     bdev_child_init(io, parent, fragment_done);
-    io->length = way->length;
+    io->length = route->length;
     io->start_ticks = reactor_self->now;
-    if (way->kind == LVOL_WAY_BASE && io->op <= BDEV_WRITE)
+    if (route->kind == LVOL_ROUTE_BASE && io->op <= BDEV_WRITE)
         io->length =
             lvol_borrow_buffers(fragment, request->issued, io->length, store->super.block_size);
     if (!io->length) {
-        way->kind = LVOL_WAY_WRITER; /* it copies, and so takes any number of segments */
+        route->kind = LVOL_ROUTE_WRITER; /* it copies, and so takes any number of segments */
         return;
     }
     if (lane->first_free)
         lane->first_free = fragment->next_free;
     else
         lane->touched++;
-    if (way->kind == LVOL_WAY_NOTHING && io->op == BDEV_READ)
+    if (route->kind == LVOL_ROUTE_NOTHING && io->op == BDEV_READ)
         iov_zero(parent->iov, parent->iov_count, request->issued, io->length);
     request->issued += io->length;
     request->holds++;
-    bdev_io_take_off(io);
-    if (way->kind == LVOL_WAY_BASE)
-        lvol_forward(store, io, way->base_offset);
+    bdev_io_track(io);
+    if (route->kind == LVOL_ROUTE_BASE)
+        lvol_forward(store, io, route->base_offset);
     else
         bdev_complete(io, 0);
 }
@@ -80,23 +80,24 @@ static bool issue_some(struct lvol_lane *lane, struct bdev_io *io, bool may_take
     struct lvol_request *request = lvol_request_of(io);
 
     for (unsigned count = 0; !io->status && request->issued < io->length; count++) {
-        struct lvol_way way =
-            lvol_find_way(request->lvol, io, request->issued, request->writes_zeroes);
+        struct lvol_route route =
+            lvol_find_route(request->lvol, io, request->issued, request->writes_zeroes);
 
-        if (way.kind == LVOL_WAY_BASE || way.kind == LVOL_WAY_NOTHING) {
+        if (route.kind == LVOL_ROUTE_BASE || route.kind == LVOL_ROUTE_NOTHING) {
             if (!may_take || !has_fragment(lane) || count == FRAGMENTS_AT_ONCE)
                 return false;
-            issue(lane, io, &way);
+            issue(lane, io, &route);
         }
         request->writes_zeroes = false;
-        if (way.kind == LVOL_WAY_LOST) {
+        if (route.kind == LVOL_ROUTE_LOST) {
             io->status = -EIO;
-        } else if (way.kind == LVOL_WAY_WORKER || way.kind == LVOL_WAY_EXTERNAL) {
-            request->next = way.kind == LVOL_WAY_WORKER ? LVOL_NEXT_DISCARD : LVOL_NEXT_FETCH;
+        } else if (route.kind == LVOL_ROUTE_WORKER || route.kind == LVOL_ROUTE_EXTERNAL) {
+            request->next = route.kind == LVOL_ROUTE_WORKER ? LVOL_NEXT_DISCARD : LVOL_NEXT_FETCH;
             break;
-        } else if (way.kind == LVOL_WAY_WRITER) {
+        } else if (route.kind == LVOL_ROUTE_WRITER) {
             request->next = LVOL_NEXT_WRITER;
-            request->stop = io->op == BDEV_WRITE_ZEROES ? request->issued + way.length : io->length;
+            request->stop =
+                io->op == BDEV_WRITE_ZEROES ? request->issued + route.length : io->length;
             break;
         }
     }

@@ -10,18 +10,18 @@
 #define RETRY_NS (20 * NS_PER_MS)
 /*
  * A stop that has not taken a request back by then cannot, as another layer has made it. This is
- * well beyond the time for which a queue is hurried when it is only to move to another reactor.
+ * well beyond the time for which a queue is unthrottled when it is only to move to another reactor.
  */
-#define STOP_PATIENCE_MS 5000
+#define STOP_TIMEOUT_MS 5000
 
-void lvol_let_go(struct bdev_io *io)
+void lvol_end_hold(struct bdev_io *io)
 {
     struct lvol_request *request = lvol_request_of(io);
 
     if (request->held)
         __atomic_sub_fetch(&request->lvol->held_writes, 1, __ATOMIC_RELAXED);
     request->held = false;
-    request->hurried_ms = 0;
+    request->stopping_ms = 0;
 }
 
 static struct bdev_io_list take_all(struct lvol_lane *lane)
@@ -61,16 +61,16 @@ static void cut_off(struct bdev_holder *holder, struct bdev_span requests)
     if (!lane->held.first)
         take_all(lane);
     for (struct bdev_io *io; (io = bdev_io_list_pop(&cut));) {
-        lvol_let_go(io);
+        lvol_end_hold(io);
         io->released_ticks = reactor_self->now;
         bdev_complete(io, -ECANCELED);
     }
 }
 
 /* Only a submitter that can say when it is stopping may be kept waiting without end. */
-static bool is_patient(const struct bdev_io *io)
+static bool can_be_held(const struct bdev_io *io)
 {
-    return io->hurry && !(io->flags & BDEV_NEVER_HELD);
+    return io->unthrottle && !(io->flags & BDEV_NEVER_HELD);
 }
 
 static bool may_wait(struct bdev_io *io)
@@ -78,10 +78,10 @@ static bool may_wait(struct bdev_io *io)
     struct lvol_request *request = lvol_request_of(io);
     uint32_t now_ms = ticks_to_ns(reactor_self->now) / NS_PER_MS | 1;
 
-    if (!is_patient(io))
+    if (!can_be_held(io))
         return false;
-    request->hurried_ms = load_relaxed(io->hurry) ? request->hurried_ms ?: now_ms : 0;
-    return !request->hurried_ms || now_ms - request->hurried_ms < STOP_PATIENCE_MS;
+    request->stopping_ms = load_relaxed(io->unthrottle) ? request->stopping_ms ?: now_ms : 0;
+    return !request->stopping_ms || now_ms - request->stopping_ms < STOP_TIMEOUT_MS;
 }
 
 static void hold(struct bdev_io *io)
@@ -101,7 +101,7 @@ static void hold(struct bdev_io *io)
 
 bool lvol_hold_for_source(struct bdev_io *io, bool is_brief)
 {
-    bool waits = may_wait(io) || (is_brief && !is_patient(io));
+    bool waits = may_wait(io) || (is_brief && !can_be_held(io));
 
     if (waits)
         hold(io);
@@ -134,7 +134,7 @@ void lvol_hold_or_fail(struct bdev_io *io)
     if (!load_relaxed(&request->lvol->waits_for_space) || !may_wait(io)) {
         report(request, "failed");
         __atomic_add_fetch(&store->no_space_errors, 1, __ATOMIC_RELAXED);
-        lvol_let_go(io);
+        lvol_end_hold(io);
         bdev_complete(io, -ENOSPC);
         return;
     }

@@ -1,8 +1,8 @@
 /*
  * For bdev/lvol/. Unless noted, these need the store's lock, or a store that is not yet shared.
  *
- * Three parties change a store. Any reactor overwrites parts that are settled. One reactor, the
- * writer (writer.h), serves first writes: it owns the free space, and adds to the maps. Whoever
+ * Three parties change a store. Any reactor overwrites parts that are checkpointed. One reactor,
+ * the writer (writer.h), serves first writes: it owns the free space, and adds to the maps. Whoever
  * holds the store's lock owns the tables, and pauses the writer to take over its share as well.
  *
  * What keeps a store whole through any crash:
@@ -41,7 +41,7 @@ enum lvol_flush {
     LVOL_FLUSH_MARKS,
     LVOL_FLUSH_MERGE,
     LVOL_FLUSH_TABLE,
-    LVOL_FLUSH_MEND,
+    LVOL_FLUSH_REPAIR,
     LVOL_FLUSH_FREEZE,
     LVOL_FLUSH_IMPORT,
     LVOL_FLUSH_FIRST_CATALOG,
@@ -140,7 +140,7 @@ uint32_t lvol_area_locate(const struct lvol_store *store, enum lvol_area area, u
 /* How long a catalog may be. */
 uint64_t lvol_catalog_room(const struct lvol_store *store);
 /* Takes the runs' clusters out of the free space, from run `first` on. */
-void lvol_areas_withhold(struct lvol_store *store, uint32_t first);
+void lvol_areas_mark_used(struct lvol_store *store, uint32_t first);
 /* With the writer paused. Gives the areas what the store's size asks for, as far as there is room.
  */
 int lvol_areas_provide(struct lvol_store *store, bool commit_anyway);
@@ -253,7 +253,7 @@ void lvol_inherit_again(struct lvol *lvol, uint32_t index);
 /* Sets `marked` for the layer and its descendants, and clears it for all others. */
 void lvol_mark_family(struct lvol *lvol);
 /* With the writer paused. Brings the descendants' maps up to date with changes at these indexes. */
-void lvol_pass_on(struct lvol *lvol, const uint32_t *indexes, uint32_t count);
+void lvol_update_descendants(struct lvol *lvol, const uint32_t *indexes, uint32_t count);
 /* Brings each layer's `plain_reads` and its neighbouring fields up to date. */
 void lvol_publish_layers(struct lvol_store *store);
 
@@ -289,7 +289,7 @@ int lvol_erase_log(struct lvol_store *store, uint32_t first_sector, uint32_t end
 
 /* worker.c. The first six are called without the lock. */
 enum lvol_want {
-    LVOL_WANT_MEND = 1,
+    LVOL_WANT_REPAIR = 1,
     LVOL_WANT_CHECKPOINT = 2,
     LVOL_WANT_CHECKPOINT_SOON = 4,
     LVOL_WANT_SUPPLIES = 8,
@@ -311,7 +311,8 @@ int lvol_end(struct lvol_store *store, int rc, struct error *error);
 /* Gives the lock up. A failure that has no message yet, `rc`, gets one. */
 int lvol_unlock(struct lvol_store *store, int rc, struct error *error);
 
-/* mend.c. Comes before any change or write. The first time, it mends what a crash or damage left.
+/* repair.c. Comes before any change or write. The first time, it repairs what a crash or damage
+ * left.
  */
 int lvol_prepare_change(struct lvol_store *store);
 /*
@@ -395,12 +396,12 @@ int lvol_dispose(struct lvol *gone, const struct lvol *parent, const struct lvol
 int lvol_merge_all(struct lvol_store *store);
 /* Likewise, in place of lvol_end(). Merges and drops the hidden layers that are no longer needed.
  */
-int lvol_tidy(struct lvol_store *store, struct error *error);
+int lvol_end_and_merge(struct lvol_store *store, struct error *error);
 
 /* store.c. With the control lock. */
 int lvol_store_new(struct bdev *base, struct lvol_store **store, struct error *error);
 /* Gives a store whose catalog is known all else that it needs in memory. Returns 0 or -ENOMEM. */
-int lvol_store_equip(struct lvol_store *store);
+int lvol_store_alloc_state(struct lvol_store *store);
 /* Lists the store, and registers its volumes. */
 int lvol_store_publish(struct lvol_store *store, struct error *error);
 int lvol_store_check_name(const char *name, struct error *error);

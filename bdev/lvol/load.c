@@ -22,7 +22,7 @@ void lvol_note_damage(struct lvol_findings *findings, const char *format, ...)
     findings->damage_count++;
 }
 
-/* One superblock may be all that mkfs or mdadm left of a store. Mending would ruin their work. */
+/* One superblock may be all that mkfs or mdadm left of a store. Repairing would ruin their work. */
 static int refuse_overwritten(struct lvol_store *store, struct error *error)
 {
     char what[LVOL_WHAT_BYTES];
@@ -84,7 +84,7 @@ static int load_rest(struct lvol_store *store, const struct lvol_catalog *stored
         if (!store->salvaged)
             return 0;
     }
-    if (needed > available || lvol_store_equip(store) < 0 ||
+    if (needed > available || lvol_store_alloc_state(store) < 0 ||
         lvol_catalog_load(store, stored, findings) < 0 ||
         lvol_load_tables(store, findings, available - needed) < 0)
         return fail(error, -ENOMEM, "store '%s' on bdev '%s' needs more memory than is available",
@@ -226,7 +226,7 @@ static int open_as(struct bdev *base, enum lvol_open_mode mode, const char *copy
         return rc;
     }
     if (findings.has_notes)
-        lvol_want(store, LVOL_WANT_MEND);
+        lvol_want(store, LVOL_WANT_REPAIR);
     *opened = store;
     return 0;
 }

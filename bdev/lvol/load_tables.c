@@ -138,7 +138,7 @@ static bool load_parts(struct loader *loader, uint32_t number,
 
     struct lvol *lvol = find_layer(loader, owner.layer);
     uint32_t index = owner.index & ~LVOL_OWNER_PARTIAL, entry = lvol_map_get(&lvol->map, index);
-    /* A crash while mending can leave two. The log still has all that either says. */
+    /* A crash while repairing can leave two. The log still has all that either says. */
     if (entry & LVOL_PARTIAL)
         return false;
     store->slots[number] = (struct lvol_slot){stored->bits, stored->key, .stored = LVOL_SLOT_PARTS};

@@ -8,7 +8,7 @@
 #include "bdev/lvol/writer.h"
 
 /* Opening a store reads the data of the drive's intents, so these bound that time. */
-#define UNSETTLED_BYTES_MAX (192 * MIB)
+#define PENDING_BYTES_MAX (192 * MIB)
 #define CHECKPOINT_BYTES (64 * MIB)
 
 static uint64_t bytes_of(const struct lvol_store *store, const struct lvol_parts *parts)
@@ -16,7 +16,7 @@ static uint64_t bytes_of(const struct lvol_store *store, const struct lvol_parts
     return (uint64_t)lvol_parts_count(parts) << store->part_shift;
 }
 
-/* Whether the unsettled intents must stay few enough for the drive's log. */
+/* Whether the pending intents must stay few enough for the drive's log. */
 static bool is_bound_to_drive(const struct lvol_log *log)
 {
     return !log->has_pointer || log->has_had_urgent;
@@ -24,18 +24,18 @@ static bool is_bound_to_drive(const struct lvol_log *log)
 
 static bool drive_log_is_due(const struct lvol_log *log)
 {
-    return log->unsettled_bytes >= CHECKPOINT_BYTES ||
-           log->appended - log->settled >= log->capacity / 2;
+    return log->pending_bytes >= CHECKPOINT_BYTES ||
+           log->appended - log->checkpointed >= log->capacity / 2;
 }
 
 bool lvol_log_admits(struct lvol_log *log, const struct lvol_step *step)
 {
-    uint64_t count = log->appended + log->promised - log->settled;
+    uint64_t count = log->appended + log->promised - log->checkpointed;
 
     log->has_had_urgent |= step->is_urgent;
     if (!is_bound_to_drive(log))
         return count < log->room;
-    return count < log->capacity && log->unsettled_bytes < UNSETTLED_BYTES_MAX;
+    return count < log->capacity && log->pending_bytes < PENDING_BYTES_MAX;
 }
 
 static struct lvol_overlay *overlay_of(const struct lvol_store *store, uint32_t slot)
@@ -62,7 +62,7 @@ void lvol_log_append(struct lvol_writer *writer, struct lvol_step *step, bool fa
     overlay->last_position = entry->position;
     log->promised--;
     counter_add(&log->appended, 1);
-    log->unsettled_bytes += bytes_of(writer->store, &entry->intent.parts);
+    log->pending_bytes += bytes_of(writer->store, &entry->intent.parts);
     store_relaxed(&writer->store->has_intents, true);
     if (step->is_urgent)
         lvol->relied_until = log->appended;
@@ -77,7 +77,7 @@ bool lvol_log_request(struct lvol_writer *writer, uint64_t end)
     struct lvol_log *log = &writer->log;
 
     if (end > log->wanted &&
-        (end - log->settled > log->capacity || log->unsettled_bytes >= UNSETTLED_BYTES_MAX))
+        (end - log->checkpointed > log->capacity || log->pending_bytes >= PENDING_BYTES_MAX))
         return false;
     log->wanted = MAX(log->wanted, end);
     if (drive_log_is_due(log))
@@ -106,7 +106,7 @@ static uint32_t place_of(const struct lvol_log *log, uint64_t position)
     return (position - log->origin) % log->capacity;
 }
 
-/* Each place gets the last intent that was sent there, unless that is settled. */
+/* Each place gets the last intent that was sent there, unless that is checkpointed. */
 static void encode(struct lvol_writer *writer, uint32_t number, struct lvol_sector *sector)
 {
     struct lvol_log *log = &writer->log;
@@ -117,7 +117,7 @@ static void encode(struct lvol_writer *writer, uint32_t number, struct lvol_sect
          i < LVOL_SECTOR_INTENTS && place < log->capacity; i++, place++) {
         uint32_t age = (last + log->capacity - place) % log->capacity;
 
-        if (age < log->sent - log->settled)
+        if (age < log->sent - log->checkpointed)
             sector->intents[i] = lvol_log_entry(log, log->sent - 1 - age)->intent;
     }
     if (log->memory)
@@ -135,7 +135,8 @@ static void log_written(struct bdev_io *io)
     if (log->memory && !status)
         store_relaxed(&log->has_pointer, true);
     /* An ending step can start another, whose intent must wait for the next write. */
-    for (uint64_t position = MAX(log->confirmed, log->settled); position < log->sent; position++) {
+    for (uint64_t position = MAX(log->confirmed, log->checkpointed); position < log->sent;
+         position++) {
         struct lvol_entry *entry = lvol_log_entry(log, position);
 
         if (entry->holds_step)
@@ -155,10 +156,10 @@ void lvol_log_send(struct lvol_writer *writer)
     struct lvol_sector *sectors = (void *)(writer->stage + LVOL_STAGE_BYTES);
 
     hash_appended(writer);
-    if (log->confirmed < log->sent || MAX(log->sent, log->settled) >= log->wanted)
+    if (log->confirmed < log->sent || MAX(log->sent, log->checkpointed) >= log->wanted)
         return;
-    ASSERT(log->wanted - log->settled <= log->capacity);
-    log->confirmed = log->sent = MAX(log->sent, log->settled);
+    ASSERT(log->wanted - log->checkpointed <= log->capacity);
+    log->confirmed = log->sent = MAX(log->sent, log->checkpointed);
 
     uint32_t block_sectors = store->super.block_size / LVOL_SECTOR;
     uint32_t place = place_of(log, log->sent), flags = BDEV_INTERNAL;
@@ -214,7 +215,7 @@ void lvol_log_end_step(struct lvol_writer *writer, struct lvol_step *step)
     const struct lvol_log *log = &writer->log;
     struct lvol_entry *entry = step->logged;
     bool is_due = is_bound_to_drive(log) ? drive_log_is_due(log)
-                                         : log->appended - log->settled >= log->room / 2;
+                                         : log->appended - log->checkpointed >= log->room / 2;
 
     hash_appended(writer);
     entry->step = NULL;
@@ -227,11 +228,11 @@ void lvol_log_end_step(struct lvol_writer *writer, struct lvol_step *step)
                                                         : LVOL_WANT_CHECKPOINT_SOON);
 }
 
-/* The next of a cluster's unsettled intents, from `position` back, that made any of them valid. */
+/* The next of a cluster's pending intents, from `position` back, that made any of them valid. */
 static struct lvol_entry *find_first_write(struct lvol_log *log, uint64_t position,
                                            const struct lvol_parts *parts)
 {
-    for (struct lvol_entry *entry; position >= log->settled; position = entry->previous) {
+    for (struct lvol_entry *entry; position >= log->checkpointed; position = entry->previous) {
         entry = lvol_log_entry(log, position);
         if (!entry->step && !entry->failed && lvol_parts_meet(&entry->intent.parts, parts))
             return entry;
@@ -270,7 +271,7 @@ void lvol_log_restart(struct lvol_log *log, uint32_t capacity)
     uint64_t origin = log->appended + 1;
 
     log->origin = log->confirmed = log->sent = log->wanted = log->hashed = origin;
-    store_relaxed(&log->settled, origin);
+    store_relaxed(&log->checkpointed, origin);
     store_relaxed(&log->appended, origin);
     store_relaxed(&log->has_pointer, false);
     log->has_had_urgent = false;

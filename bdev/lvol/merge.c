@@ -189,7 +189,7 @@ static void show(struct merge *merge)
         counter_add(&heir->owned, !item->is_covered && !item->joined);
         counter_add(&hidden->owned, -1);
     }
-    lvol_pass_on(heir, merge->indexes, merge->count);
+    lvol_update_descendants(heir, merge->indexes, merge->count);
     lvol_quiesce(store);
     for (struct handover *item = merge->items; item < merge->items + merge->count; item++) {
         if (item->is_covered || item->joined)
@@ -303,7 +303,7 @@ int lvol_merge_all(struct lvol_store *store)
     return rc ?: drop_unneeded(store);
 }
 
-int lvol_tidy(struct lvol_store *store, struct error *error)
+int lvol_end_and_merge(struct lvol_store *store, struct error *error)
 {
     int rc = drop_unneeded(store);
 

@@ -1,5 +1,5 @@
 /*
- * A volume that is being sent to another host, or is held until its migration is settled. The two
+ * A volume that is being sent to another host, or is held until its migration is resolved. The two
  * daemons do not talk: `ringway migrate` takes each through the states of bdev/lvol/transit.h.
  *
  * A hold is a replica that has halted. So a migration whose link is cut while the volume is LEAVING
@@ -153,7 +153,7 @@ static int connect_to(struct migration *migration, const struct nbd_options *des
 
     options.size = volume->size;
     options.block_size = volume->block_size;
-    options.give_up_ms = REPLICA_PATIENCE_MS;
+    options.give_up_ms = REPLICA_TIMEOUT_MS;
     if ((rc = bdev_nbd_open(&options, &bdev, error)) < 0)
         return rc;
     if ((rc = bdev_private_begin(bdev, "the other host's copy", error)) < 0)
@@ -220,7 +220,7 @@ int lvol_leave(struct lvol *lvol, struct error *error)
         return rc;
     migration->transit.state = LVOL_LEAVING;
     rc = lvol_record_transit(lvol->store, &migration->mover, &migration->transit, error);
-    /* The drive may say LEAVING now. That is settled by where the VM is, and it has not left. */
+    /* The drive may say LEAVING now. That is decided by where the VM is, and it has not left. */
     if (rc < 0)
         end(migration, "its store has failed", true);
     return rc;

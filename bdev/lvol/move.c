@@ -102,7 +102,7 @@ static int check_movable(const struct move *move, const struct lvol *lvol, struc
         return 0;
     if (!lvol->registered)
         return fail_for(error, -EBUSY, "in_transit", "store", move->from->catalog.name,
-                        "'%s/%s' is in a move that has not been settled; bdev_lvol_get_transits "
+                        "'%s/%s' is in a move that has not been resolved; bdev_lvol_get_transits "
                         "shows it",
                         move->from->catalog.name, lvol->record.name);
     if ((rc = lvol_check_still(lvol, error)) < 0 || (rc = lvol_check_sendable(lvol, error)) < 0 ||
@@ -158,7 +158,7 @@ static int choose_family(struct move *move, struct error *error)
     int rc;
 
     /* No deleted layer is then without children, so a fork stays one. */
-    if ((rc = lvol_begin(store, error)) < 0 || (rc = lvol_tidy(store, error)) < 0)
+    if ((rc = lvol_begin(store, error)) < 0 || (rc = lvol_end_and_merge(store, error)) < 0)
         return rc;
     begin_batch(move, store->catalog.record_count + 1);
     lvol_foreach (store, lvol) {
@@ -481,7 +481,7 @@ static void finish(struct job *job, void *context, int rc)
             has_remains |= lvol_is_of_move(lvol, move->id);
     release(move);
     if (has_remains)
-        lvol_settle_soon();
+        lvol_resolve_transits_soon();
 }
 
 static void stop(struct lvol_mover *mover)

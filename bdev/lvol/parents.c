@@ -54,7 +54,7 @@ static int drop_childless(struct lvol_store *store, int rc)
     struct error later;
 
     if (rc < 0 && lvol_begin(store, &later) == 0)
-        lvol_tidy(store, &later);
+        lvol_end_and_merge(store, &later);
     return rc;
 }
 
@@ -207,7 +207,8 @@ static int check_child(const struct lvol *lvol, uint64_t parent_size, const char
 
 static int finish(struct lvol_store *store, int rc, struct error *error)
 {
-    return rc < 0 ? drop_childless(store, lvol_end(store, rc, error)) : lvol_tidy(store, error);
+    return rc < 0 ? drop_childless(store, lvol_end(store, rc, error))
+                  : lvol_end_and_merge(store, error);
 }
 
 int lvol_reparent(struct lvol *lvol, struct lvol *snapshot, struct error *error)

@@ -20,7 +20,7 @@ static void come_back(struct message *message)
         lvol_fetch(io);
         return;
     }
-    lvol_let_go(io);
+    lvol_end_hold(io);
     if (io->status || request->issued == io->length)
         bdev_complete(io, io->status);
     else
@@ -58,7 +58,7 @@ void lvol_hand_over(struct bdev_io *io)
     }
 }
 
-static __attribute__((noinline)) void route(struct lvol *lvol, struct bdev_io *io)
+static __attribute__((noinline)) void dispatch(struct lvol *lvol, struct bdev_io *io)
 {
     struct lvol_store *store = lvol->store;
 
@@ -67,10 +67,10 @@ static __attribute__((noinline)) void route(struct lvol *lvol, struct bdev_io *i
         return;
     }
 
-    struct lvol_way way = lvol_find_way(lvol, io, 0, false);
-    if (way.length == io->length && way.kind == LVOL_WAY_BASE) {
-        lvol_forward(store, io, way.base_offset);
-    } else if (way.length == io->length && way.kind == LVOL_WAY_NOTHING) {
+    struct lvol_route route = lvol_find_route(lvol, io, 0, false);
+    if (route.length == io->length && route.kind == LVOL_ROUTE_BASE) {
+        lvol_forward(store, io, route.base_offset);
+    } else if (route.length == io->length && route.kind == LVOL_ROUTE_NOTHING) {
         if (io->op == BDEV_READ)
             iov_zero(io->iov, io->iov_count, 0, io->length);
         bdev_complete(io, 0);
@@ -95,7 +95,7 @@ static void lvol_submit(struct bdev *bdev, struct bdev_io *io)
                within + io->length <= BIT(shift)))
         lvol_forward(store, io, (uint64_t)cluster << shift | within);
     else
-        route(lvol, io);
+        dispatch(lvol, io);
 }
 
 /* The layer may outlive its bdev, and is its store's to free. */
@@ -135,7 +135,7 @@ static void lvol_probe(struct bdev *bdev, struct bdev_finding *finding)
     finding->room = is_full || is_at_quota ? BDEV_ROOM_NONE : finding->room ?: BDEV_ROOM_SOME;
     if (load_relaxed(&lvol->is_held))
         bdev_finding_raise(finding, BDEV_HUNG, "in_transit",
-                           "its requests wait until its migration has been settled");
+                           "its requests wait until its migration has been resolved");
     if (load_relaxed(&store->failed))
         bdev_finding_raise(finding, BDEV_FAILED, "store_failed",
                            "its store could not write its metadata, and allocates nothing until it "

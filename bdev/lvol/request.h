@@ -30,7 +30,7 @@ struct lvol_request {
     uint64_t issued;            /* bytes */
     uint64_t stop;              /* how far the writer is to take it; for a flush, in the log */
     struct lvol_fetch *fetched; /* the source's part in which the write goes on, or NULL */
-    uint32_t hurried_ms;        /* when its submitter was first seen to be stopping, or 0 */
+    uint32_t stopping_ms;       /* when its submitter was first seen to be stopping, or 0 */
     uint16_t holds;         /* one for each fragment or step, and one while more may be issued */
     uint8_t next;           /* enum lvol_next */
     bool held : 1;          /* it counts among the volume's held writes */
@@ -57,22 +57,22 @@ struct lvol_lane {
 };
 
 /* What is to be done with the next stretch of a request. */
-struct lvol_way {
+struct lvol_route {
     enum {
-        LVOL_WAY_BASE,
-        LVOL_WAY_NOTHING, /* a read gives zeros */
-        LVOL_WAY_EXTERNAL,
-        LVOL_WAY_LOST,
-        LVOL_WAY_WRITER,
-        LVOL_WAY_WORKER,
+        LVOL_ROUTE_BASE,
+        LVOL_ROUTE_NOTHING, /* a read gives zeros */
+        LVOL_ROUTE_EXTERNAL,
+        LVOL_ROUTE_LOST,
+        LVOL_ROUTE_WRITER,
+        LVOL_ROUTE_WORKER,
     } kind;
     uint64_t length;
     uint64_t base_offset;
 };
 
-/* way.c. On any reactor. `issued` is where in the request the stretch starts. */
-struct lvol_way lvol_find_way(const struct lvol *lvol, const struct bdev_io *io, uint64_t issued,
-                              bool writes_zeroes);
+/* route.c. On any reactor. `issued` is where in the request the stretch starts. */
+struct lvol_route lvol_find_route(const struct lvol *lvol, const struct bdev_io *io,
+                                  uint64_t issued, bool writes_zeroes);
 
 /* fragments.c. On the request's own reactor. Serves it from `issued` on. */
 void lvol_continue(struct bdev_io *io);
@@ -94,7 +94,7 @@ void lvol_hold_or_fail(struct bdev_io *io);
 /* Holds a request whose source is not ready, if it may wait, and says so. */
 bool lvol_hold_for_source(struct bdev_io *io, bool is_brief);
 /* It is no longer waiting for either. */
-void lvol_let_go(struct bdev_io *io);
+void lvol_end_hold(struct bdev_io *io);
 
 static inline struct lvol_request *lvol_request_of(struct bdev_io *io)
 {
@@ -112,7 +112,7 @@ static inline struct lvol_lane *lvol_lane_of(const struct lvol_store *store)
 }
 
 /* traffic.c */
-bool lvol_came_back(struct bdev_io *io, void *generation);
+bool lvol_on_return(struct bdev_io *io, void *generation);
 
 /* Sends a request to the base, counted so that lvol_quiesce() waits for it. */
 static ALWAYS_INLINE void lvol_forward(struct lvol_store *store, struct bdev_io *io,
@@ -123,6 +123,6 @@ static ALWAYS_INLINE void lvol_forward(struct lvol_store *store, struct bdev_io 
 
     generation->requests++;
     io->offset = base_offset;
-    bdev_on_return(io, lvol_came_back, generation);
+    bdev_on_return(io, lvol_on_return, generation);
     bdev_forward(store->base, io);
 }

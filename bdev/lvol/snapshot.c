@@ -304,7 +304,9 @@ static int start_over(struct lvol *lvol, struct lvol *snapshot, struct error *er
     store->new_parents++;
     if ((rc = lvol_dispose(old, parent, NULL, 0)) < 0)
         return lvol_end(store, rc, error);
-    return lvol_tidy(store, error) ?: size > old_size ? bdev_grow(&lvol->bdev, size, error) : 0;
+    return lvol_end_and_merge(store, error)
+               ?: size > old_size ? bdev_grow(&lvol->bdev, size, error)
+                                  : 0;
 }
 
 static bool descends_from(const struct lvol *lvol, const struct lvol *ancestor)

@@ -32,7 +32,7 @@ static void prepare(struct lvol_step *step, enum bdev_op op, uint32_t from, uint
                                 .length = to - from,
                                 .done = done,
                                 .start_ticks = reactor_self->now};
-    bdev_io_take_off(&step->io);
+    bdev_io_track(&step->io);
 }
 
 /* Reads what the volume shows of whole blocks in one part. */

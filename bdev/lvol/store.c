@@ -98,14 +98,14 @@ int lvol_store_new(struct bdev *base, struct lvol_store **created, struct error 
     return rc;
 }
 
-int lvol_store_equip(struct lvol_store *store)
+int lvol_store_alloc_state(struct lvol_store *store)
 {
     if (!(store->layers = calloc(lvol_layers_max(store), sizeof(*store->layers))) ||
         lvol_writer_start(store) < 0 || lvol_lanes_start(store) < 0 ||
         lvol_space_extend(store, 0, store->catalog.cluster_count) < 0 ||
         lvol_slots_reserve(store, store->catalog.cluster_count) < 0)
         return -ENOMEM;
-    lvol_areas_withhold(store, 0);
+    lvol_areas_mark_used(store, 0);
     return 0;
 }
 
@@ -140,7 +140,7 @@ static void stop_serving(struct lvol_store *store)
     if (store->found_notes && store->link.tqe_prev)
         lvol_prepare_change(store);
     /* Nothing depends on this. The tables have copies and the log has none, so it is left empty. */
-    if (store->mended)
+    if (store->repaired)
         lvol_pause(store);
     lvol_writer_stop(store);
     lvol_lanes_stop(store);
@@ -257,10 +257,10 @@ static int format(struct lvol_store *store, const struct lvol_store_options *opt
     store->part_shift = catalog->part_shift = options->part_bytes
                                                   ? (unsigned)__builtin_ctz(options->part_bytes)
                                                   : lvol_default_part_shift(&store->layout);
-    if (lvol_store_equip(store) < 0)
+    if (lvol_store_alloc_state(store) < 0)
         return fail(error, -ENOMEM, "no memory is left for a table of %u clusters",
                     catalog->cluster_count);
-    store->changed = store->mended = true;
+    store->changed = store->repaired = true;
     return lvol_begin(store, error)
                ?: lvol_end(store, write_empty_store(store, options->force), error);
 }
@@ -304,7 +304,7 @@ int lvol_store_check_unused(const struct lvol_store *store, bool force, struct e
     lvol_foreach (store, lvol)
         if (lvol->mover || lvol->record.transit.state)
             return fail_for(error, -EBUSY, "in_transit", "store", store->catalog.name,
-                            "volume '%s/%s' is being moved, or its move has not been settled; "
+                            "volume '%s/%s' is being moved, or its move has not been resolved; "
                             "wait for that, or give 'force'",
                             store->catalog.name, lvol->record.name);
     lvol_foreach (store, lvol)

@@ -50,15 +50,15 @@ static bool secure(struct lvol_writer *writer, struct bdev_io *io)
     struct lvol_store *store = writer->store;
     struct lvol_log *log = &writer->log;
 
-    if (log->settled >= request->stop)
+    if (log->checkpointed >= request->stop)
         return true;
     if (!writer->is_ready)
-        lvol_want(store, LVOL_WANT_MEND);
+        lvol_want(store, LVOL_WANT_REPAIR);
     if (!writer->is_ready || writer->paused)
         return false;
 
-    bool log_will_do = load_relaxed(&store->mended) && !log->write_failed &&
-                       request->lvol->rewritten_until <= log->settled;
+    bool log_will_do = load_relaxed(&store->repaired) && !log->write_failed &&
+                       request->lvol->rewritten_until <= log->checkpointed;
     if (log_will_do && log->confirmed >= request->stop)
         return true;
     if (log_will_do && lvol_log_request(writer, request->stop))
@@ -107,7 +107,7 @@ void lvol_sync(struct lvol *lvol, struct bdev_io *io)
     struct lvol_store *store = lvol->store;
 
     io->status = 0;
-    if (load_relaxed(&lvol->noted_until) <= load_relaxed(&store->writer->log.settled)) {
+    if (load_relaxed(&lvol->noted_until) <= load_relaxed(&store->writer->log.checkpointed)) {
         flush_base(store, io);
         return;
     }

@@ -1,7 +1,7 @@
 /* Waiting out the requests that may have seen a map as it was. */
 #include "bdev/lvol/request.h"
 
-bool lvol_came_back(struct bdev_io *io, void *context)
+bool lvol_on_return(struct bdev_io *io, void *context)
 {
     struct lvol_generation *generation = context;
 

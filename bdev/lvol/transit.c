@@ -24,7 +24,7 @@ int lvol_check_still(const struct lvol *lvol, struct error *error)
                         job_id(lvol->mover->job));
     if (lvol->mover || lvol->record.transit.state)
         return fail_for(error, -EBUSY, "in_transit", "bdev", name,
-                        "volume '%s' is in a move that has not been settled; "
+                        "volume '%s' is in a move that has not been resolved; "
                         "bdev_lvol_get_transits shows it",
                         name);
     return 0;
@@ -32,7 +32,7 @@ int lvol_check_still(const struct lvol *lvol, struct error *error)
 
 int lvol_check_sendable(const struct lvol *lvol, struct error *error)
 {
-    const struct bdev_user *job = TAILQ_FIRST(&lvol->bdev.onlookers);
+    const struct bdev_user *job = TAILQ_FIRST(&lvol->bdev.passive_users);
     const char *name = lvol->bdev.alias;
 
     if (job)
@@ -177,5 +177,5 @@ int lvol_discard(struct lvol_store *store, const uuid_t id, struct error *error)
     lvol_foreach (store, lvol)
         if (lvol_is_of_move(lvol, id))
             hide(lvol);
-    return lvol_tidy(store, error);
+    return lvol_end_and_merge(store, error);
 }

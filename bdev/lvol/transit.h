@@ -29,7 +29,7 @@ struct lvol_mover {
     /* One of its stores is closing. It must let go, and call lvol_mover_remove(). It may wait. */
     void (*stop)(struct lvol_mover *mover);
     struct job *job; /* while it has one */
-    bool abandoned;  /* the next lvol_settle() is to stop it */
+    bool abandoned;  /* the next lvol_resolve_transits() is to stop it */
     LIST_ENTRY(lvol_mover) link;
 };
 
@@ -64,15 +64,15 @@ int lvol_keep(struct lvol_store *store, const uuid_t id, struct error *error);
 /* Deletes them, in one commit, and takes them from their users. They have no mover. */
 int lvol_discard(struct lvol_store *store, const uuid_t id, struct error *error);
 
-/* settle.c */
+/* resolve.c */
 
 /*
  * In a task. Finishes or undoes each move that nobody is working on, as far as the open stores tell
  * its outcome. It claims what it needs, and leaves to a job what it cannot claim.
  */
-void lvol_settle(void);
+void lvol_resolve_transits(void);
 /* The same, all in a job. It needs neither a task nor a claim. */
-void lvol_settle_soon(void);
+void lvol_resolve_transits_soon(void);
 /* For a store that is being opened. Registers a layer that is in transit, if it is to be a bdev. */
 int lvol_publish_in_transit(struct lvol *lvol, struct error *error);
 

@@ -40,7 +40,7 @@ struct lvol {
     /* With the control lock. */
     bool registered;
     struct lvol_mover *mover; /* see bdev/lvol/transit.h */
-    bool is_held;             /* atomic: its migration has stopped, and is yet to be settled */
+    bool is_held;             /* atomic: its migration has stopped, and is yet to be resolved */
     bool is_flattening;
     struct bdev *joined;       /* the source that it has an edge to */
     struct bdev_user importer; /* keeps all others off a partial image */
@@ -112,7 +112,7 @@ struct lvol_findings {
     uint32_t leaked_clusters;
     bool needs_salvage; /* the damage is of a kind that only a read-only store can bear */
     bool unreadable;    /* something is lost only if it cannot be read later or elsewhere */
-    /* A power cut can leave these too. The first change to the store mends them. */
+    /* A power cut can leave these too. The first change to the store repairs them. */
     bool spare_super, spare_catalog;
     bool log_damaged;
     bool has_notes;    /* it depends on a memory log, until its first change */
@@ -133,7 +133,7 @@ struct lvol_store {
     unsigned part_shift;
     bool flush_failed; /* the base may have dropped writes, so no later flush can vouch for them */
     bool failed;       /* what is on the drive is unknown, so no metadata may change */
-    bool mended;       /* since it was opened. No write goes to a volume before that */
+    bool repaired;     /* since it was opened. No write goes to a volume before that */
     int wake_fd;
     struct lvol_slot *slots;
     struct lvol_overlay *overlays;
@@ -179,7 +179,7 @@ struct lvol_store {
     bool has_held_writes_up; /* a pause has */
     bool has_flushed_as_failed;
     bool merge_failed;         /* so the worker does not try again */
-    int bad_super, stale_copy; /* which copy needs mending, or -1 */
+    int bad_super, stale_copy; /* which copy needs repairing, or -1 */
     struct lvol_run runs[LVOL_RUNS_MAX];
     struct lvol_bits dirty[2]; /* the blocks of the owner table and of the slots to be written */
     uint32_t owner_room, slot_room; /* the sizes of `owners` and `slots` */
@@ -197,6 +197,6 @@ struct lvol_store {
     uint32_t free_clusters, reserved_clusters;
     uint32_t filling_clusters; /* taken for a copy, and given back if a write comes first */
     uint32_t first_free_slot, free_slots;
-    bool has_intents; /* atomic: some are not settled */
+    bool has_intents; /* atomic: some are not checkpointed */
     bool is_full;     /* thin volumes can get no cluster */
 };

@@ -105,7 +105,7 @@ void lvol_inherit_again(struct lvol *lvol, uint32_t index)
         store_release(&lvol_slot_of(lvol->store, entry)->under, lvol_inherited(lvol, index));
 }
 
-void lvol_pass_on(struct lvol *lvol, const uint32_t *indexes, uint32_t count)
+void lvol_update_descendants(struct lvol *lvol, const uint32_t *indexes, uint32_t count)
 {
     if (!lvol->children)
         return;
@@ -140,7 +140,7 @@ void lvol_publish_layers(struct lvol_store *store)
         store_release(&lvol->doubt_floor, floor);
         store_release(&lvol->external, lvol->parent ? lvol->parent->external : lvol->own_external);
         store_release(&lvol->plain_reads, has_whole_blocks && !floor ? all : 0);
-        store_release(&lvol->plain_writes, has_whole_blocks && store->mended ? all : 0);
+        store_release(&lvol->plain_writes, has_whole_blocks && store->repaired ? all : 0);
         store_relaxed(&lvol->is_frozen, (record->flags & (LVOL_READ_ONLY | LVOL_HIDDEN)) != 0);
         store_relaxed(&lvol->keeps_space, lvol_record_keeps_space(record));
         store_relaxed(&lvol->waits_for_space, store->catalog.on_full == LVOL_ON_FULL_WAIT &&

@@ -344,5 +344,5 @@ int lvol_delete(struct lvol *lvol, struct error *error)
     lvol->record.labels = (struct labels){0};
     if (lvol->children && (rc = lvol_commit(store)) < 0)
         return lvol_end(store, rc, error);
-    return lvol_tidy(store, error);
+    return lvol_end_and_merge(store, error);
 }

@@ -18,7 +18,7 @@ static struct bdev *layer_of(const struct bdev *window)
 
 static void submit(struct bdev *window, struct bdev_io *io)
 {
-    io->hurry = NULL; /* so a write that finds no space fails, and does not wait */
+    io->unthrottle = NULL; /* so a write that finds no space fails, and does not wait */
     lvol_ops.submit(layer_of(window), io);
 }
 

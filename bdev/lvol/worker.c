@@ -22,7 +22,7 @@
 
 void lvol_lock(struct lvol_store *store)
 {
-    CONTROL_AWAY("its store's storage");
+    CONTROL_UNLOCKED("its store's storage");
     pthread_mutex_lock(&store->mutex);
     for (uint64_t ticket = store->next_ticket++; ticket != store->serving;)
         pthread_cond_wait(&store->turn_changed, &store->mutex);
@@ -36,10 +36,11 @@ static void explain(const struct lvol_store *store, int rc, struct error *error)
     if (store->read_only)
         error_format(error, rc, "store '%s' is open read-only", name);
     else if (load_relaxed(&store->failed))
-        fail_for(error, rc, "store_failed", "store", name,
-                 "store '%s' has failed after an error of bdev '%s'; mend that, and open it again "
-                 "with bdev_lvol_close_lvstore and bdev_examine",
-                 name, base);
+        fail_for(
+            error, rc, "store_failed", "store", name,
+            "store '%s' has failed after an error of bdev '%s'; repair that, and open it again "
+            "with bdev_lvol_close_lvstore and bdev_examine",
+            name, base);
     else if (rc == -ENOSPC)
         fail_for(error, rc, "store_full", "store", name, "store '%s' has run out of space", name);
     else if (rc == -ENOMEM)
@@ -162,7 +163,7 @@ static bool merge_some(struct lvol_store *store)
 
 static bool is_sound(const struct lvol_store *store)
 {
-    return store->mended && !load_relaxed(&store->failed);
+    return store->repaired && !load_relaxed(&store->failed);
 }
 
 /* Returns whether it did anything. Unless it `may_pause`, it leaves what holds first writes up. */
@@ -171,7 +172,7 @@ static bool step(struct lvol_store *store, bool may_pause, uint64_t *paused_ns)
     bool served = false;
 
     lvol_lock(store);
-    if (take_want(store, LVOL_WANT_MEND)) {
+    if (take_want(store, LVOL_WANT_REPAIR)) {
         lvol_prepare_change(store);
         served = true;
     }
@@ -330,7 +331,7 @@ void lvol_worker_stop(struct lvol_store *store)
         store_release(&store->stopping, true);
         lvol_wake_worker(store);
         {
-            CONTROL_AWAY("its store's storage");
+            CONTROL_UNLOCKED("its store's storage");
             pthread_join(store->worker, NULL);
         }
         store->has_worker = false;

@@ -11,7 +11,7 @@
  *                     invalid, and nobody sees what the cluster held before.
  *
  * A second write would spoil that hash. So it waits for a checkpoint, which flushes the data and
- * enters the parts in the tables. They are then settled, and any reactor may overwrite them.
+ * enters the parts in the tables. They are then checkpointed, and any reactor may overwrite them.
  *
  * With a memory log (memory_log.h), both waits are spared until the guest flushes. A first write is
  * acknowledged when its data is written and noted, and a second write only marks the note.
@@ -40,7 +40,7 @@ struct lvol_step {
     uint32_t start, end;       /* the same, widened to whole blocks, and to whole new parts */
     uint32_t slot;             /* if it has new parts; otherwise LVOL_NO_SLOT */
     struct lvol_parts fresh;   /* those parts */
-    struct lvol_parts again;   /* the unsettled parts that it overwrites */
+    struct lvol_parts again;   /* the pending parts that it overwrites */
     char *buffer;              /* holds `start` to `end` */
     struct lvol_entry *logged; /* its place in the log */
     unsigned holds;            /* for the data, and for the intent */
@@ -50,7 +50,7 @@ struct lvol_step {
     LIST_ENTRY(lvol_step) link;
 };
 
-/* An intent, from its entry into the log until a checkpoint has settled it. */
+/* An intent, from its entry into the log until it is checkpointed. */
 struct lvol_entry {
     struct lvol_intent intent;
     uint64_t position, previous; /* the latter of the same cluster's intent before it, or 0 */
@@ -61,16 +61,16 @@ struct lvol_entry {
     bool failed;
 };
 
-/* Positions count intents, and never go back. The unsettled ones below `confirmed` are on the
+/* Positions count intents, and never go back. The pending ones below `confirmed` are on the
  * drive. */
 struct lvol_log {
     uint32_t room, capacity; /* of `entries` and the memory log, and of the drive's log */
     uint32_t promised;
     uint32_t used_sectors;                    /* of the drive's log, since it was erased */
     uint64_t origin;                          /* the position at that time */
-    uint64_t settled, appended;               /* atomic */
+    uint64_t checkpointed, appended;          /* atomic */
     uint64_t confirmed, sent, wanted, hashed; /* in rising order, up to `appended` */
-    uint64_t unsettled_bytes;
+    uint64_t pending_bytes;
     struct lvol_memory_log *memory; /* or NULL. It is set once, during a pause */
     bool has_pointer;               /* atomic: the drive's log points to the memory log */
     bool has_had_urgent;            /* since the origin */
@@ -85,7 +85,7 @@ struct lvol_writer {
     struct reactor *reactor;
     char *stage; /* LVOL_STAGE_BYTES for the steps, and then LVOL_LOG_WRITE_BYTES */
 
-    bool is_ready; /* the store has been mended, or never will be */
+    bool is_ready; /* the store has been repaired, or never will be */
     bool paused;
     struct event *drained;
     bool is_woken;
@@ -163,7 +163,7 @@ bool lvol_log_allows_rewrite(struct lvol_log *log, const struct lvol_overlay *ov
                              const struct lvol_step *step);
 void lvol_log_note_rewrite(struct lvol_log *log, const struct lvol_overlay *overlay,
                            const struct lvol_step *step);
-/* All is settled, and the drive's log has been erased. */
+/* Every intent is checkpointed, and the drive's log has been erased. */
 void lvol_log_restart(struct lvol_log *log, uint32_t capacity);
 
 /* Any thread. A fabric's target can lose its cache in an outage, and fail no flush afterwards. */

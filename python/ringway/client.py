@@ -69,10 +69,16 @@ class Client(Methods):
         ]
         return list(self._invoke("bdev_lvol_snapshot_group", snapshots=wishes))
 
-    def bdev_lvol_settle(self, transit: Transit, *, keep: bool, force: bool | None = None) -> None:
+    def bdev_lvol_resolve_transit(
+        self, transit: Transit, *, keep: bool, force: bool | None = None
+    ) -> None:
         """Make this side the volume, or delete it. The caller vouches for the other side."""
         self._invoke(
-            "bdev_lvol_settle", name=transit["alias"], id=transit["id"], keep=keep, force=force
+            "bdev_lvol_resolve_transit",
+            name=transit["alias"],
+            id=transit["id"],
+            keep=keep,
+            force=force,
         )
 
     def transfer_connect(self, job: int) -> socket.socket:

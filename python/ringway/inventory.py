@@ -256,7 +256,7 @@ def troubles(host: Host) -> list[Row]:
         if array["degraded"] or array["state"] != "online"
     ]
     found += [
-        ("volume", each["alias"], "unsettled")
+        ("volume", each["alias"], "unresolved")
         for each in host.transits
         if not each["is_active"] and not each["job"]
     ]

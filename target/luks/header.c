@@ -40,7 +40,7 @@ static int transfer(struct bdev *bdev, enum bdev_op op, uint64_t offset, uint64_
     if (!way)
         return error->code;
     {
-        CONTROL_AWAY("its storage");
+        CONTROL_UNLOCKED("its storage");
         rc = bdev_io_wait(way, op, BDEV_NEVER_HELD, offset, length, buffer);
     }
     if (needs_window)
@@ -188,7 +188,7 @@ static int look_for_key(struct journey *journey, struct error *error)
     let_go(journey->errand.title);
     journey->bdev = NULL;
     {
-        CONTROL_AWAY("its key file");
+        CONTROL_UNLOCKED("its key file");
         rc = key_file_stat(journey->errand.key_file, journey->errand.title, &journey->refusal.key,
                            error);
     }
@@ -203,7 +203,7 @@ static int send_off(struct journey *journey, const struct luks_header *header,
     let_go(journey->errand.title);
     journey->bdev = NULL;
     {
-        CONTROL_AWAY("its key to be derived");
+        CONTROL_UNLOCKED("its key to be derived");
         rc = luks_run_errand(&journey->errand, header->fd, outcome, error);
     }
     /* A failure with no reason is not the key's or the header's, and may pass at once. */

@@ -12,7 +12,7 @@
 
 static int check_unused(struct bdev *bdev, struct error *error)
 {
-    const struct bdev_user *user = TAILQ_FIRST(&bdev->users) ?: TAILQ_FIRST(&bdev->onlookers);
+    const struct bdev_user *user = TAILQ_FIRST(&bdev->users) ?: TAILQ_FIRST(&bdev->passive_users);
 
     return user ? fail_for(error, -EBUSY, "in_use", "bdev", bdev_title(bdev),
                            "bdev '%s' is claimed by %s; delete that first", bdev_title(bdev),

@@ -88,7 +88,7 @@ static void announce_store(struct lvol_store *store)
     lvol_foreach (store, lvol)
         if (lvol->registered)
             apply_pending_split(&lvol->bdev);
-    lvol_settle();
+    lvol_resolve_transits();
 }
 
 static int open_store(struct bdev *bdev, enum lvol_open_mode mode, struct error *error)

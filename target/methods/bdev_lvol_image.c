@@ -309,7 +309,7 @@ RPC_METHOD_THAT(RPC_USES, bdev_lvol_read)
 /* Moves `offset` past holes, and describes all that follows and is alike. Its length may be 0. */
 static int next_extent(struct bdev *bdev, uint64_t *offset, struct bdev_extent *found)
 {
-    CONTROL_AWAY("its store");
+    CONTROL_UNLOCKED("its store");
     struct bdev_extent next;
 
     for (*found = (struct bdev_extent){0}; *offset + found->length < bdev->size;) {

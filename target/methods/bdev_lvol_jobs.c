@@ -205,7 +205,7 @@ static json_t *describe_check(const struct lvol_check *check)
 static int pace_check(struct lvol_check *paced, uint64_t bytes)
 {
     struct job *job = container_of(paced, struct check, check)->job;
-    CONTROL_AWAY("its rate limit");
+    CONTROL_UNLOCKED("its rate limit");
 
     job_set_total(job, paced->total_bytes);
     return job_pace(job, bytes);

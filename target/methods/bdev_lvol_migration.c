@@ -102,7 +102,7 @@ static void finish(struct job *job, void *context, int rc)
         return;
     nbd_export_revoke(receiver->export);
     receiver->mover.abandoned = true;
-    lvol_settle_soon();
+    lvol_resolve_transits_soon();
 }
 
 static struct job *receive(struct lvol *lvol, const char *socket, struct error *error)
@@ -263,7 +263,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_advance)
         int (*take)(struct lvol *lvol, struct error *error);
     } steps[] = {
         {LVOL_ARRIVING, LVOL_ARRIVED, conclude_arrival},
-        {LVOL_SETTLED, LVOL_LEAVING, lvol_leave},
+        {LVOL_NOT_IN_TRANSIT, LVOL_LEAVING, lvol_leave},
         {LVOL_LEAVING, LVOL_HANDED_OVER, lvol_give_away},
     };
     const char *alias, *id, *state;

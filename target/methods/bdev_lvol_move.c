@@ -1,4 +1,4 @@
-/* Methods that move volumes between stores, and that settle a move which was cut short. */
+/* Methods that move volumes between stores, and that resolve a move which was cut short. */
 #include <stdio.h>
 #include <string.h>
 
@@ -162,7 +162,7 @@ static int discard(struct lvol *lvol, const char *alias, bool force, struct erro
  *     one under a VM
  * @python by hand
  */
-RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_settle)
+RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_resolve_transit)
 {
     bool keeps, force = false;
     const char *alias, *id;
@@ -180,6 +180,6 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_settle)
 
     int rc = keeps ? keep(lvol, alias, error) : discard(lvol, alias, force, error);
     if (rc == 0)
-        lvol_settle();
+        lvol_resolve_transits();
     return rpc_true_unless(rc);
 }

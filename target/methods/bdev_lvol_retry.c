@@ -88,7 +88,7 @@ static int check_not_in(struct lvol_store *store, const char *name, struct error
 
     const struct lvol *lvol = find_in_store(store, slash ? slash + 1 : "", uuid);
     return lvol ? fail_for(error, -EBUSY, "in_transit", "bdev", name,
-                           "volume '%s/%s' is in a move that has not been settled; "
+                           "volume '%s/%s' is in a move that has not been resolved; "
                            "bdev_lvol_get_transits shows it",
                            store->catalog.name, lvol->record.name)
                 : 0;

@@ -149,7 +149,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_rollback)
         check_unused(&lvol->bdev, lvol->bdev.alias, error) < 0)
         return NULL;
 
-    const struct bdev_user *job = TAILQ_FIRST(&lvol->bdev.onlookers);
+    const struct bdev_user *job = TAILQ_FIRST(&lvol->bdev.passive_users);
     if (job)
         return rpc_true_unless(fail_for(error, -EBUSY, "in_use", "bdev", lvol->bdev.alias,
                                         "volume '%s' is in use by %s; end that first",

@@ -276,7 +276,7 @@ RPC_METHOD(bdev_nvme_get_controllers)
 
 static int read_health(struct nvme_drive *drive, union nvme_health *health, struct error *error)
 {
-    CONTROL_AWAY("the drive");
+    CONTROL_UNLOCKED("the drive");
     return drive->tcp ? nvme_tcp_controller_health(drive->tcp, health, error)
                       : nvme_controller_health(drive->controller, health, error);
 }

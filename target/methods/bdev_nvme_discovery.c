@@ -27,7 +27,7 @@ static int discover(const char *type, const struct tcp_params *params,
         (rc = control_claim("discovery controller", path.title, error)) < 0)
         return rc;
 
-    CONTROL_AWAY("the NVMe/TCP target");
+    CONTROL_UNLOCKED("the NVMe/TCP target");
     return nvme_tcp_discover(&path, &settings->terms, (struct nvme_tcp_waiter){tcp_gives_up},
                              offers, error);
 }

@@ -42,7 +42,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_nvme_selftest)
         return NULL;
 
     test.context = json_array();
-    CONTROL_AWAY("the drive's self-test");
+    CONTROL_UNLOCKED("the drive's self-test");
     if (nvme_selftest(&test, error) < 0) {
         json_decref(test.context);
         return NULL;

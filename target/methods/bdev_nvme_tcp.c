@@ -105,7 +105,7 @@ static int add_path(struct nvme_drive *drive, const struct tcp_params *params,
         return fail_for(error, -ENOSPC, "limit", NULL, "", "the limit is %d paths",
                         NVME_TCP_PATHS_MAX);
 
-    CONTROL_AWAY("its NVMe/TCP target");
+    CONTROL_UNLOCKED("its NVMe/TCP target");
     return nvme_tcp_controller_add_path(drive->tcp, attachment->paths,
                                         (struct nvme_tcp_waiter){tcp_gives_up}, error);
 }

@@ -72,7 +72,7 @@ RPC_METHOD(bdev_raid_create)
         return NULL;
     settings.strip_bytes = MIN(strip_kib * KIB, UINT32_MAX);
     settings.superblock |= settings.level == RAID_MIRROR;
-    if (raid_tender_start(error) < 0 ||
+    if (raid_monitor_start(error) < 0 ||
         raid_create(name, &settings, names, count, force, &raid, error) < 0)
         return NULL;
     raid_changed(raid, NULL);

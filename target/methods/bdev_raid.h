@@ -14,7 +14,7 @@ void offer_to_raid(struct bdev *bdev);
 /* After a change of an array: has it saved, and announces its bdev if that is not `before`. */
 void raid_changed(struct raid *raid, const struct bdev *before);
 
-/* Starts the thread that tends the arrays, unless it runs. */
-int raid_tender_start(struct error *error);
+/* Starts the thread that monitors the arrays, unless it runs. */
+int raid_monitor_start(struct error *error);
 /* Without the control lock. */
-void raid_tender_stop(void);
+void raid_monitor_stop(void);

@@ -155,11 +155,11 @@ RPC_METHOD(state_get_calls)
 
     json_t *list = json_array();
     LIST_FOREACH (task, &control_tasks, link)
-        if (task->away_since_ns)
+        if (task->unlocked_since_ns)
             json_array_append_new(
                 list, json_pack("{ss s{ss so} ss sI}", "method", task->what, "object", "kind",
                                 task->claims->kind, "name", text_to_json(task->claims->name),
                                 "waits_for", task->awaited, "waited_ms",
-                                (json_int_t)((clock_ns() - task->away_since_ns) / NS_PER_MS)));
+                                (json_int_t)((clock_ns() - task->unlocked_since_ns) / NS_PER_MS)));
     return list;
 }

@@ -7,7 +7,7 @@
 /** @section Limits and placement (density.md) */
 
 #define PERIOD_MIN_MS 10
-#define LOCKED_PATIENCE_NS (500 * NS_PER_MS)
+#define LOCKED_TIMEOUT_NS (500 * NS_PER_MS)
 #define LOCKED_POLL_NS NS_PER_MS
 
 static void append_queue(const struct queue_report *queue, void *list)
@@ -44,7 +44,7 @@ static json_t *list_queues(const char *name, bool may_skip, struct error *error)
  */
 RPC_METHOD(vhost_get_queues)
 {
-    uint64_t deadline = clock_ns() + LOCKED_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + LOCKED_TIMEOUT_NS;
     const char *name = NULL;
     json_t *list;
 

@@ -107,7 +107,7 @@ static int run_io(struct nbd_worker *worker, enum bdev_op op, unsigned flags, ui
                                   .offset = offset,
                                   .length = length,
                                   .done = io_done,
-                                  .hurry = &worker->connection->hurry};
+                                  .unthrottle = &worker->connection->unthrottle};
     worker->done = (struct event){0};
     worker->message.run = submit;
     reactor_send(export->reactor, &worker->message);
@@ -136,13 +136,13 @@ int nbd_do_io(struct nbd_worker *worker, enum bdev_op op, unsigned flags, uint64
                                  : nbd_piece_advance(&piece, length);
 }
 
-void nbd_connection_hurry(void *argument)
+void nbd_connection_unthrottle(void *argument)
 {
     struct nbd_connection *connection = argument;
     struct bdev_span requests = {connection->workers, sizeof(connection->workers)};
 
-    connection->hurry = true;
-    bdev_qos_hurry();
+    connection->unthrottle = true;
+    bdev_qos_unthrottle();
     if (bdev_is_stuck(requests))
         bdev_cut_off(requests);
 }

@@ -39,7 +39,7 @@ struct nbd_connection {
     int fd;
     bool negotiated, is_first;
     LIST_ENTRY(nbd_connection) link;
-    bool hurry; /* the reactor's */
+    bool unthrottle; /* the reactor's */
 
     /* Fixed once the handshake has ended. */
     uint64_t deadline_ns; /* of the handshake; 0 for none */
@@ -60,7 +60,7 @@ struct nbd_connection {
 /* Serves the client on the calling thread, until it has gone and all its requests have ended. */
 void nbd_connection_serve(struct nbd_connection *connection);
 /* On the export's reactor. Ends its requests' waits for rate limits, and for remote storage. */
-void nbd_connection_hurry(void *connection);
+void nbd_connection_unthrottle(void *connection);
 /* All of the bytes, or false. The connection is then of no more use. */
 bool nbd_receive(struct nbd_connection *connection, void *data, size_t bytes);
 bool nbd_send(struct nbd_connection *connection, const void *header, size_t header_bytes,

@@ -154,7 +154,7 @@ static int check_descent(struct bdev *bdev, struct bdev *since, struct error *er
     int rc;
 
     {
-        CONTROL_AWAY("its store");
+        CONTROL_UNLOCKED("its store");
         rc = bdev_extent(bdev, since, 0, bdev->block_size, &extent);
     }
     return rc < 0 ? fail(error, rc, "'%s' is not an earlier snapshot of '%s'",
@@ -257,7 +257,7 @@ void nbd_export_revoke(struct nbd_export *export)
 
 void nbd_export_drain(struct nbd_export *export)
 {
-    CONTROL_AWAY("its NBD clients' requests");
+    CONTROL_UNLOCKED("its NBD clients' requests");
     struct nbd_connection *connection;
 
     nbd_export_revoke(export);
@@ -266,7 +266,7 @@ void nbd_export_drain(struct nbd_export *export)
         struct timespec next_look = timespec_from_ns(clock_ns() + BDEV_STUCK_CHECK_NS);
 
         LIST_FOREACH (connection, &export->connections, link)
-            reactor_call(export->reactor, nbd_connection_hurry, connection);
+            reactor_call(export->reactor, nbd_connection_unthrottle, connection);
         pthread_cond_clockwait(&export->client_left, &export->lock, CLOCK_MONOTONIC, &next_look);
     }
     pthread_mutex_unlock(&export->lock);

@@ -56,7 +56,7 @@ int import_free_name(struct lvol_store *store, const char *name, struct error *e
 
 static bool is_unchanged(struct bdev *bdev, struct bdev *since)
 {
-    CONTROL_AWAY("its store");
+    CONTROL_UNLOCKED("its store");
     struct bdev_extent extent;
 
     for (uint64_t at = 0; at < bdev->size; at += extent.length)

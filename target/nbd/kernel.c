@@ -67,7 +67,7 @@ static void *device_main(void *argument)
 
 static void on_ended(struct nbd_export *export)
 {
-    CONTROL_AWAY("the kernel's NBD client");
+    CONTROL_UNLOCKED("the kernel's NBD client");
     struct device *device = export->options.owner;
 
     if (device->has_thread) {
@@ -118,7 +118,7 @@ static bool has_size(const struct device *device)
 static int bring_up(struct device *device, struct nbd_export *export, int socket,
                     struct error *error)
 {
-    CONTROL_AWAY("the kernel's NBD client");
+    CONTROL_UNLOCKED("the kernel's NBD client");
     uint64_t deadline = clock_ns() + START_NS;
     int rc = configure(device, export, socket, error);
 
@@ -160,7 +160,7 @@ int nbd_device_start(struct bdev *bdev, const char *path, struct nbd_export **cr
 
 static void disconnect(const struct device *device)
 {
-    CONTROL_AWAY("the kernel's NBD client");
+    CONTROL_UNLOCKED("the kernel's NBD client");
 
     fsync(device->fd);
     ioctl(device->fd, NBD_DISCONNECT);

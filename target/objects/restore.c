@@ -19,11 +19,11 @@
 #define RETRY_PERIOD_NS NS_PER_S
 /* While a disk is being opened in the background. */
 #define OPENING_PERIOD_NS (50 * NS_PER_MS)
-#define OPENING_PATIENCE_NS (5 * NS_PER_S)
+#define OPENING_TIMEOUT_NS (5 * NS_PER_S)
 /* How long the start keeps RPC clients waiting, for tries that have stalled. */
-#define START_PATIENCE_NS (2 * NS_PER_S)
+#define START_TIMEOUT_NS (2 * NS_PER_S)
 /* For all files together. One that is locked for longer is missing until a retry gets it. */
-#define LOCK_PATIENCE_NS NS_PER_S
+#define LOCK_TIMEOUT_NS NS_PER_S
 /* A try is left behind when it waits for this long. That halves with each, so that they sum up. */
 #define STALL_NS (250 * NS_PER_MS)
 #define STALL_MIN_NS (2 * NS_PER_MS)
@@ -179,7 +179,7 @@ static bool is_left_over(const struct record *record)
     uuid_t uuid;
     if (uuid_parse(record_bdev(record), uuid) == 0 && lvol_find_in_transit(uuid))
         return false;
-    /* A salvage may lack a volume that the mended store has. One that is closing lacks all. */
+    /* A salvage may lack a volume that the repaired store has. One that is closing lacks all. */
     return store && store->kind->role == ROLE_STORE && store->status == RECORD_OPEN &&
            !control_is_claimed("store", spec_text(store->spec, "lvs_name"));
 }
@@ -232,7 +232,7 @@ static void try_to_open(struct record *record)
 
 static void run_try(void *argument)
 {
-    backing_patience_ns = locks_deadline_ns - MIN(locks_deadline_ns, clock_ns());
+    backing_lock_timeout_ns = locks_deadline_ns - MIN(locks_deadline_ns, clock_ns());
     try_to_open(argument);
     objects_keep_changes();
     tries_under_way--;
@@ -400,9 +400,9 @@ static void *retrier_main(void *unused)
 
 int restore_start(struct error *error)
 {
-    uint64_t deadline = clock_ns() + START_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + START_TIMEOUT_NS;
 
-    locks_deadline_ns = clock_ns() + LOCK_PATIENCE_NS;
+    locks_deadline_ns = clock_ns() + LOCK_TIMEOUT_NS;
     for (is_due = true; is_due || (tries_under_way && clock_ns() < deadline);) {
         if (!is_due) {
             control_wait_until(deadline);
@@ -423,7 +423,7 @@ int restore_start(struct error *error)
 
 void restore_await_openings(void)
 {
-    uint64_t deadline = clock_ns() + OPENING_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + OPENING_TIMEOUT_NS;
 
     while ((is_any_in_progress() || tries_under_way || (is_due && has_work())) &&
            clock_ns() < deadline)

@@ -114,7 +114,7 @@ static int write_out(bool whole, struct error *error)
 
     char *text = dump(list);
     {
-        CONTROL_AWAY("the state folder");
+        CONTROL_UNLOCKED("the state folder");
         rc = write_journal(whole, text, error);
     }
     free(text);
@@ -152,7 +152,7 @@ static int reserve(struct error *error)
 {
     bool first = !has_file;
 
-    CONTROL_AWAY("the state folder");
+    CONTROL_UNLOCKED("the state folder");
     return journal_reserve(folder, first, error);
 }
 

@@ -35,7 +35,7 @@ static json_t *try_once(const char *method, json_t *params, struct error *error)
 {
     const char *controller = json_string_value(json_object_get(params, "ctrlr"));
 
-    control_task->owner_away_since_ns = 0;
+    control_task->owner_unlocked_since_ns = 0;
     if ((controller && objects_claim_controller(controller, error) < 0) ||
         guard_call(method, params, error) < 0)
         return NULL;
@@ -49,7 +49,7 @@ static json_t *try_in_turn(const char *method, json_t *params, struct error *err
     json_t *result;
 
     while (!(result = try_once(method, params, error)) && error_is(error, "busy")) {
-        uint64_t now = clock_ns(), since = control_task->owner_away_since_ns;
+        uint64_t now = clock_ns(), since = control_task->owner_unlocked_since_ns;
 
         objects_sync(false);
         if (now >= deadline || (since && now - since > call_timeout_ns / 4) ||

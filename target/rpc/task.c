@@ -47,7 +47,7 @@ static int abandon(struct task *task, struct error *error)
     return fail_for(
         error, -ETIMEDOUT, "hung", claim->kind, claim->name,
         "%s '%s' has waited %.0f s for %s; %s goes on, and takes effect if that answers",
-        claim->kind, claim->name, (double)(clock_ns() - task->control.away_since_ns) / NS_PER_S,
+        claim->kind, claim->name, (double)(clock_ns() - task->control.unlocked_since_ns) / NS_PER_S,
         task->control.awaited, task->what);
 }
 
@@ -78,7 +78,7 @@ int task_run(const char *what, void (*function)(void *), void *argument, uint64_
         return fail(error, rc, "cannot start a thread for %s", what);
     }
     for (task_count++; !task->done;) {
-        uint64_t since = task->control.away_since_ns;
+        uint64_t since = task->control.unlocked_since_ns;
 
         if (since && clock_ns() >= since + stall_ns) {
             pthread_detach(thread);

@@ -14,7 +14,7 @@
 #include "vhost/blk/blk.h"
 
 #define SAVE_PERIOD_NS (10 * NS_PER_S)
-#define STOP_PATIENCE_NS (2 * NS_PER_S)
+#define STOP_TIMEOUT_NS (2 * NS_PER_S)
 /* Longer than a month, so that a monthly bill misses nothing. */
 #define CLOSED_KEPT_S (45 * 86400)
 #define CLOSED_MAX 8192
@@ -294,7 +294,7 @@ int usage_save(struct error *error)
     pthread_mutex_unlock(&lock);
     control_keep("state", "usage");
 
-    CONTROL_AWAY("the state folder");
+    CONTROL_UNLOCKED("the state folder");
     pthread_mutex_lock(&lock);
     int rc = await_save(clock_ns() + call_timeout_ns);
     pthread_mutex_unlock(&lock);
@@ -366,7 +366,7 @@ void usage_close(void)
 {
     pthread_mutex_lock(&lock);
     bool has_saver = folder,
-         is_stuck = folder && await_save(clock_ns() + STOP_PATIENCE_NS) == -ETIMEDOUT;
+         is_stuck = folder && await_save(clock_ns() + STOP_TIMEOUT_NS) == -ETIMEDOUT;
     folder = NULL;
     pthread_cond_broadcast(&changed);
     TAILQ_INIT(&waiting);

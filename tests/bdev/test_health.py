@@ -111,7 +111,7 @@ def test_a_frozen_disk_is_slow_and_then_hung_with_all_that_is_on_it(start_rig, t
                 assert min(health(rig, name)["in_flight"], 1) == in_flight
             assert health(rig, "pool/busy")["oldest_request_ms"] >= 10_000
 
-            # Time alone has mended neither, nor has a write that needed no space.
+            # Time alone has cured neither, nor has a write that needed no space.
             assert verdict(rig, fault.name)[0] == "failed"
             assert verdict(rig, "sparse")[0] == "full"
             fault.release()

@@ -107,7 +107,7 @@ def test_luks(folder, monkeypatch):
 
 
 def test_thin(folder, monkeypatch):
-    small = {"LARGE_STORE_BYTES": 160 << 30, "LARGE_STORE_VOLUMES": 5, "UNSETTLED_MIB": 2}
+    small = {"LARGE_STORE_BYTES": 160 << 30, "LARGE_STORE_VOLUMES": 5, "REPLAY_MIB": 2}
     for name, value in (small | {"SNAPSHOTS": 5, "QUIET_SECONDS": 0.02}).items():
         monkeypatch.setattr(pools, name, value)
     monkeypatch.setattr(thin, "DEEP_LAYERS", 3)

@@ -55,7 +55,7 @@ class Image:
         return struct.unpack_from("<I", self.data, at)[0]
 
     def set(self, at, form, *values):
-        """Changes a page, and mends its checksum."""
+        """Changes a page, and corrects its checksum."""
         struct.pack_into(f"<{form}", self.data, at, *values)
         start = at - at % PAGE
         struct.pack_into(
@@ -133,7 +133,7 @@ def test_the_map_of_runs_that_older_releases_wrote():
     assert digest([(0, bytes(view))]) == facts("tree")["thick"]["digest"]
 
 
-def test_random_changes_with_mended_checksums_are_read_or_refused():
+def test_random_changes_with_corrected_checksums_are_read_or_refused():
     source, chance = Image("killed"), random.Random(1)
     pages = [
         0,

@@ -24,13 +24,13 @@ static void on_done(struct scsi_command *command)
 static void report(struct scsi_port *port, uint8_t action)
 {
     static char data[16 * KIB];
-    static const bool hurry;
+    static const bool unthrottle;
     struct scsi_command command = {.cdb = {READ_RESERVATIONS, action, [7] = sizeof(data) >> 8},
                                    .iov = &(struct iovec){data, sizeof(data)},
                                    .iov_count = 1,
                                    .in_bytes = sizeof(data),
                                    .done = on_done,
-                                   .io.hurry = &hurry};
+                                   .io.unthrottle = &unthrottle};
 
     ended = false;
     scsi_execute(port, 0, 0, &command);

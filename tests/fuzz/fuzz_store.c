@@ -125,7 +125,7 @@ static void change(struct input *input)
     }
 }
 
-/* One whose migration is not settled holds its requests, and takes no change. */
+/* One whose migration is not resolved holds its requests, and takes no change. */
 static bool serves(const struct lvol *lvol)
 {
     return lvol->registered && !lvol->mover;

@@ -42,7 +42,7 @@ def test_an_attached_disk_leaves_scsi_first(libvirtd, ringway, domain_xml, boots
     assert boots_from(domain) == "scsi"
 
 
-def test_attaching_again_mends_a_domain_that_no_longer_starts(
+def test_attaching_again_repairs_a_domain_that_no_longer_starts(
     libvirtd, ringway, domain_xml, boots_from
 ):
     domain = libvirtd.define(domain_xml("vm", "scsi", "blk").replace("bootindex=0", "bootindex=1"))

@@ -48,7 +48,7 @@ def test_one_lost_sector_of_any_table_costs_nothing_and_is_repaired(rig, online)
     assert rig.rpc("job_get_jobs")[-1]["kind"] == "check"
 
 
-def test_a_store_opens_whole_from_the_copies_and_its_first_write_mends_it(rig):
+def test_a_store_opens_whole_from_the_copies_and_its_first_write_repairs_it(rig):
     pool, reader = pool_with_a_clone(rig)
     pool.detach()
     for offset in (*places(reader)[::2], reader.area(LOG)[3]):

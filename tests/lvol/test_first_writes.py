@@ -29,7 +29,7 @@ def traffic(rig):
     return counts["bytes_read"], counts["bytes_written"]
 
 
-def unsettled_copy(pool, disk, writes):
+def copy_before_checkpoint(pool, disk, writes):
     """The drive as a kill would leave it, with these writes only in the log."""
     pool.fault.set(hold=["flush"])
     for at, data in writes.items():
@@ -56,7 +56,7 @@ def test_an_acknowledged_first_write_is_on_the_drive_for_any_host(rig):
     pool = Pool(rig, faulty=True)
     writes = {4096: b"a" * 4096, CLUSTER - 512: b"b" * 1024, 2 * CLUSTER: b"c" * CLUSTER}
     expected = bytearray(b"g" * MIB)
-    unsettled_copy(pool, clone_of(pool, bytes(expected)), writes)
+    copy_before_checkpoint(pool, clone_of(pool, bytes(expected)), writes)
     for at, data in writes.items():
         expected[at : at + len(data)] = data
     assert Reader(pool.path).contents()["vm"] == expected
@@ -66,7 +66,7 @@ def test_an_acknowledged_first_write_is_on_the_drive_for_any_host(rig):
 
 def test_an_intent_whose_data_was_lost_shows_nothing_of_the_cluster(rig):
     pool = Pool(rig, faulty=True)
-    unsettled_copy(pool, clone_of(pool, b"g" * MIB), {0: b"a" * 8192, 8192: b"b" * 4096})
+    copy_before_checkpoint(pool, clone_of(pool, b"g" * MIB), {0: b"a" * 8192, 8192: b"b" * 4096})
     patch(pool.path, pool.path.read_bytes().index(b"a" * 8192) + 4096, b"another's data")
     pool.adopt()
     assert pool.contents("vm")[:16384] == b"g" * 8192 + b"b" * 4096 + b"g" * 4096
@@ -81,7 +81,7 @@ def test_a_buffer_that_changes_during_a_write_does_not_undo_it(rig):
     disk.memory.write(request.chain[1].address, b"b" * 512)
     pool.fault.set(hold=["flush"])
     disk.finish([request])
-    unsettled_copy(pool, disk, {})
+    copy_before_checkpoint(pool, disk, {})
     pool.adopt()
     assert pool.contents("vm")[512:4096] == b"a" * 3584
 

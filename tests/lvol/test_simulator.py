@@ -37,6 +37,6 @@ def test_no_crash_loses_anything(folder, points, seed):
 @pytest.mark.parametrize("flush", [name for name in [*FLUSHES, "GUEST"] if name != "LOG"])
 def test_a_missing_flush_is_noticed(flush):
     # Starting at these seeds only saves time.
-    seed = {"MEND": 33, "FREEZE": 17, "IMPORT": 18}.get(flush, 1)
+    seed = {"REPAIR": 33, "FREEZE": 17, "IMPORT": 18}.get(flush, 1)
     run = simulate(BUILD, 50_000, seed, [*FLUSHES, "GUEST"].index(flush))
     assert (run.returncode, run.stdout[:7]) == (1, "FAILED:"), run.stdout + run.stderr

@@ -70,7 +70,7 @@ def test_impossible_stores_are_refused(rig, bdev, params, code, word):
 
 
 @pytest.mark.parametrize("offset", [40, 4096 + 40, 8192 + 300, 8192 + MIB + 300])
-def test_one_spoilt_copy_loses_nothing_and_is_mended_by_the_next_change(rig, offset):
+def test_one_spoilt_copy_loses_nothing_and_is_repaired_by_the_next_change(rig, offset):
     pool, _ = closed_pool(rig)
     patch(pool.path, offset, b"rot")
     before = pool.path.read_bytes()
@@ -199,7 +199,7 @@ def test_salvage_serves_what_is_certain(rig):
 @pytest.mark.parametrize(
     ("offset", "magic"), [(0, b"XFSB"), (4096, b"\xfc\x4e\x2b\xa9")], ids=["xfs", "md"]
 )
-def test_what_was_made_over_a_store_is_not_mended_away(rig, offset, magic):
+def test_what_was_made_over_a_store_is_not_repaired_away(rig, offset, magic):
     pool, _ = closed_pool(rig)
     patch(pool.path, offset, magic.ljust(512, b"\0"))
     pool.attach()

@@ -22,7 +22,7 @@ def shared_sshd():
 
 @pytest.fixture
 def hosts(start_rig, tmp_path, shared_sshd):
-    shared_sshd.mend()
+    shared_sshd.restore()
     hosts = Hosts(start_rig, tmp_path, shared_sshd)
     with closing(hosts.monitor):
         yield hosts

@@ -119,7 +119,7 @@ class Hosts:
         for guest in self.guests:
             guest.work(3)
             guest.verify()
-        self.away.wait_settled()
+        self.away.wait_resolved()
         assert (set(self.home.volumes()), self.home.transits()) == ({"pool/vm0", "pool/vm1"}, {})
         assert (self.away.volumes(), self.away.used("pool")) == ({}, 0)
         assert self.away.rig.rpc("vhost_get_controllers") == []

@@ -56,11 +56,11 @@ class Stores:
         (job,) = self.client.job_get_jobs(job["id"])
         return job if has_ended(job) else None
 
-    def wait_settled(self):
-        def is_settled():
+    def wait_resolved(self):
+        def is_resolved():
             return not self.transits() and all(map(has_ended, self.client.job_get_jobs()))
 
-        wait_until(is_settled, "the move to be settled")
+        wait_until(is_resolved, "the move to be resolved")
 
     def ringway(self, *words, status=0):
         socket = str(self.rig.daemon.rpc_socket)

@@ -35,7 +35,7 @@ def test_a_kill_at_each_flush_leaves_one_volume_with_every_write(stores):
         seen.add(tuple(alone))
         for name in (home, away) if count % 2 else (away, home):
             stores.attach(name)
-        stores.wait_settled()
+        stores.wait_resolved()
         (alias,) = stores.volumes()
         if alone[0] != 1:
             home, away = away, home
@@ -85,10 +85,10 @@ def test_a_failure_in_the_deciding_commit_keeps_the_volume_at_home(stores, faili
     if failing == "old":
         # The commit that failed has reached the file, and its other side has been deleted.
         assert stores.transits() == {"old/v": "handed_over"}
-        assert "ringway volume settle" in stores.ringway("doctor", status=None)
-        assert "--destroy-data" in stores.ringway("volume", "settle", "old/v", "--keep", status=1)
-        stores.ringway("volume", "settle", "old/v", "--keep", "--destroy-data")
-    stores.wait_settled()
+        assert "ringway volume resolve" in stores.ringway("doctor", status=None)
+        assert "--destroy-data" in stores.ringway("volume", "resolve", "old/v", "--keep", status=1)
+        stores.ringway("volume", "resolve", "old/v", "--keep", "--destroy-data")
+    stores.wait_resolved()
     stores.rig.export("vm0", "old/v")
     guest.disk.reconnect()
     guest.verify()
@@ -193,7 +193,7 @@ def test_a_power_cut_at_each_flush_leaves_one_volume_with_every_flushed_write(st
             after.rig.file(name).write_bytes(image)
             after.attach(name)
             after.client.bdev_examine(f"{name}-drive")
-        after.wait_settled()
+        after.wait_resolved()
         (alias,) = after.volumes()
         homes.add(alias)
         expected = b"".join(bytes([n]) * BLOCK for n in range(flushed))
@@ -214,5 +214,5 @@ def test_a_stop_of_the_daemon_undoes_a_move(start_rig, tmp_path):
     rig.daemon.start()
     guest.disk.reconnect()
     guest.verify()
-    stores.wait_settled()
+    stores.wait_resolved()
     assert (set(stores.volumes()), stores.used("new")) == ({"old/v"}, 0)

@@ -69,7 +69,7 @@ def test_a_family_is_switched_as_a_whole(stores, state):
     rig.daemon.start()
     for name in "new", "old":
         stores.attach(name)
-    stores.wait_settled()
+    stores.wait_resolved()
     home = "old" if state == "arrived" else "new"
     assert set(stores.volumes()) == {"old/thick", *(f"{home}/{name}" for name in guests)}
     assert shape(stores) == before

@@ -147,5 +147,5 @@ def test_a_held_write_does_not_block_the_end_of_a_migration(start_rig):
     )
     home.rig.rpc("bdev_lvol_send", name="old/v", uri=nbd.uri(socket), **move)
     write = hold_a_write(home, disk)
-    home.rig.rpc("bdev_lvol_settle", name="old/v", id=move["id"], keep=True)
+    home.rig.rpc("bdev_lvol_resolve_transit", name="old/v", id=move["id"], keep=True)
     make_room(home, disk, write)

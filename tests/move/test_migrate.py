@@ -25,7 +25,7 @@ def test_there_and_back(hosts):
         with hosts.migrate() as command:
             hosts.wait_for_qemu(command)
             assert set(hosts.home.transits().values()) == {"leaving"}
-            with hosts.migrate("--settle") as second:
+            with hosts.migrate("--resolve") as second:
                 assert "is at work" in second.wait(1)
             hosts.switch()
             assert "pool/vm0" not in hosts.away.ringway("doctor", status=None)
@@ -75,14 +75,14 @@ def test_a_volume_that_is_leaving_takes_no_write_alone(hosts):
     for end in rig.daemon.kill, rig.daemon.stop:
         wait_until(lambda: rig.rpc("bdev_get_health", name="pool/vm0")[0]["in_flight"], "the write")
         assert not guest.disk.is_done(write)
-        assert "--settle" in hosts.home.ringway("doctor", status=None)
+        assert "--resolve" in hosts.home.ringway("doctor", status=None)
         assert rig.rpc("bdev_get_health", name="pool/vm0")[0]["reason"] == "in_transit"
         hosts.crash(hosts.home, end)
-    with hosts.migrate("--settle", "--wait=0") as command:
+    with hosts.migrate("--resolve", "--wait=0") as command:
         assert "its I/O may be waiting" in command.wait(1)
     assert not guest.disk.is_done(write), "the other host may have kept its copy"
-    hosts.sshd.mend()
-    with hosts.migrate("--settle") as command:
+    hosts.sshd.restore()
+    with hosts.migrate("--resolve") as command:
         command.wait(0)
     guest.disk.finish([write])
     guest.contents[:512] = b"w" * 512
@@ -143,7 +143,7 @@ def test_the_daemon_refuses_steps_out_of_order(hosts):
     with refused(INVALID_PARAMS, "is arriving"):
         away.rpc("bdev_lvol_advance", name="pool/v", id=move["id"], state="handed_over")
     with refused(INVALID_PARAMS, "only a part"):
-        away.rpc("bdev_lvol_settle", name="pool/v", id=move["id"], keep=True)
+        away.rpc("bdev_lvol_resolve_transit", name="pool/v", id=move["id"], keep=True)
     with refused(-errno.ESTALE, "are expected"):
         home.rpc("bdev_lvol_send", name="pool/vm0", uri=f"nbd+unix:///?socket={path}", **move)
     hosts.check(has_moved=False)
@@ -211,7 +211,7 @@ def test_what_changes_during_the_copy_is_not_left_behind(hosts):
     assert hosts.home.rig.describe("pool/vm0")["assigned_rate_limits"]["rw_ios_per_sec"] == 70000
 
 
-def test_only_the_host_that_a_vm_was_sent_to_can_settle_it(hosts, start_rig):
+def test_only_the_host_that_a_vm_was_sent_to_can_resolve_it(hosts, start_rig):
     """Its old QEMU and the command are both gone, as after a crash of the first host."""
     with hosts.migrate() as command:
         hosts.wait_for_qemu(command)
@@ -219,10 +219,10 @@ def test_only_the_host_that_a_vm_was_sent_to_can_settle_it(hosts, start_rig):
         wait_until(command.has_ended, "the command")
     hosts.switch()
     hosts.monitor.path.unlink()
-    with hosts.migrate("--settle", "--wait=0", to=start_rig().daemon) as command:
+    with hosts.migrate("--resolve", "--wait=0", to=start_rig().daemon) as command:
         assert "was sent to another host" in command.wait(1)
     assert set(hosts.home.transits().values()) == {"leaving"}
-    with hosts.migrate("--settle") as command:
+    with hosts.migrate("--resolve") as command:
         assert "is on far" in command.wait(0)
     hosts.check(has_moved=True)
 
@@ -252,13 +252,13 @@ def test_a_source_is_not_revived_once_the_other_host_has_kept_its_copy(hosts):
     hosts.crash(hosts.home)
     hosts.monitor.status = None
     for name in "pool/vm0", "pool/vm1":
-        hosts.away.ringway("volume", "settle", name, "--keep", "--destroy-data")
-    for options in ["--settle"], []:
+        hosts.away.ringway("volume", "resolve", name, "--keep", "--destroy-data")
+    for options in ["--resolve"], []:
         with hosts.migrate(*options) as command:
             assert "pool/vm0 is out of date" in command.wait(1)
     assert hosts.home.transits() == {"pool/vm0": "leaving", "pool/vm1": "leaving"}
     for name in "pool/vm0", "pool/vm1":
-        hosts.home.ringway("volume", "settle", name, "--discard", "--destroy-data", "--force")
+        hosts.home.ringway("volume", "resolve", name, "--discard", "--destroy-data", "--force")
     assert (hosts.home.volumes(), len(hosts.away.volumes())) == ({}, 2)
 
 

@@ -112,7 +112,7 @@ def test_trouble_at_the_destination_costs_only_the_job(stores, trouble):
         stores.client.bdev_lvol_close_lvstore("new", force=True)
     if trouble in ("fail", "close"):
         stores.client.bdev_examine("new-drive")
-    stores.wait_settled()
+    stores.wait_resolved()
     if trouble == "full":
         stores.client.bdev_lvol_delete("new/hog")
     assert stores.used("new") == 0
@@ -133,7 +133,7 @@ def test_a_split_follows_and_closing_the_source_ends_a_move(stores):
     guest.verify()
     client.bdev_lvol_close_lvstore("new", force=True)
     assert stores.ended(job)["state"] == "cancelled"
-    stores.wait_settled()
+    stores.wait_resolved()
     assert stores.used("old") == 0
 
 
@@ -236,5 +236,5 @@ def test_a_user_that_comes_during_the_copy_and_cannot_follow_ends_the_move(store
     stores.faults["new"].release()
     assert "cannot follow" in finish(stores, job, guest)["error"]["message"]
     guest.verify()
-    stores.wait_settled()
+    stores.wait_resolved()
     assert (set(stores.volumes()), stores.used("new")) == ({"old/v", "inner/w"}, 0)

@@ -74,7 +74,7 @@ def test_each_rule_fires_for_its_trouble_and_for_no_other(pool):
         ),
         case(
             steady(well | {'ringway_volume_in_transit{bdev="a",state="leaving"}': 0}),
-            "MoveUnsettled",
+            "MoveUnresolved",
         ),
         case(steady(well | {'ringway_job_idle_seconds{kind="rebuild"}': 700}), "JobStalled"),
     ]

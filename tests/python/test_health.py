@@ -92,7 +92,7 @@ def test_a_frozen_file_system_is_reported_and_holds_up_nothing(op, monkeypatch):
 
 
 def test_doctor_outlasts_a_file_that_never_answers(op, monkeypatch):
-    monkeypatch.setattr(doctor, "PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr(doctor, "TIMEOUT_SECONDS", 1.5)
     stuck = op.folder / "root/sys/fs/selinux/enforce"
     stuck.parent.mkdir(parents=True)
     os.mkfifo(stuck)

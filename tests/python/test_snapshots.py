@@ -203,7 +203,7 @@ def test_an_open_store_is_checked_and_repaired_by_any_of_its_names(pool, spoil):
     for where in ("pool", "drive", "{dir}/drive.img"):
         spoil(1)
         result = pool.run(f"store check {where}")
-        assert (result.exit_code, "--repair mends" in result.stdout) == (3, True)
+        assert (result.exit_code, "--repair fixes" in result.stdout) == (3, True)
         found = pool.json(f"store check {where} --repair")
         assert (found["online"], found["damage_count"], found["whole"]) == (True, 1, True)
     assert "is whole; volumes: 1" in pool.ok("store check pool")

@@ -180,7 +180,7 @@ def test_a_grow_says_when_the_guest_could_not_be_told(pool, monkeypatch):
     assert (json.loads(output)["not_told"], warnings) == ([], "")
     hang_up(pool, "vm0", guest)
 
-    monkeypatch.setattr("ringway.commands._growth.PATIENCE", 0.1)
+    monkeypatch.setattr("ringway.commands._growth.TIMEOUT", 0.1)
     pool.rig.connect("vm0", protocol=ALL_PROTOCOL - Protocol.BACKEND_REQ).geometry()
     result = pool.run("volume grow pool/a 5M --json")
     assert (result.exit_code, json.loads(result.stdout)["not_told"]) == (0, ["vm0"])

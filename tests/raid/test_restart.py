@@ -59,7 +59,7 @@ def test_a_stale_leg_is_never_served(rig):
     rig.file("b").rename(rig.file("b").with_suffix(".away"))
     rig.daemon.start()
     mirror.drive("a")
-    wait_until(lambda: "is not online" in rig.daemon.log(), "its patience to end")
+    wait_until(lambda: "is not online" in rig.daemon.log(), "its wait for legs to end")
     assert why(mirror) == ("configuring", "raid_incomplete")
     (waiting,) = [m for m in rig.rpc("state_get_missing") if m["kind"] == "blk"]
     assert waiting["cause"]["name"] == "b"

@@ -115,7 +115,7 @@ def stuck_write(scsi, where, **options):
     return initiator, fault, initiator.begin_write(0, data, **shape)
 
 
-@pytest.mark.parametrize("where", ["ring", "parked"])
+@pytest.mark.parametrize("where", ["ring", "blocked"])
 def test_task_management_waits_for_commands_that_have_not_started(scsi, packed, where):
     initiator, fault, write = stuck_write(scsi, where, packed=packed)
     functions = (Function.ABORT_TASK, Function.ABORT_TASK_SET)

@@ -41,7 +41,7 @@ class Sshd:
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         wait_until(self._listens, "sshd to listen")
         self.relay = None
-        self.mend()
+        self.restore()
 
     def _listens(self):
         assert self._process.poll() is None, (self.dir / "log").read_text()
@@ -54,7 +54,7 @@ class Sshd:
             self.relay.close()
         self.relay = None
 
-    def mend(self):
+    def restore(self):
         self.relay = self.relay or Relay(self._front, self._address)
 
     def close(self):

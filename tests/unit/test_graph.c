@@ -86,7 +86,7 @@ static struct node *make(const char *name, struct node *base)
 static void on_done(struct bdev_io *io)
 {
     assert_true(io->status == 0 || io->status == -ECANCELED);
-    assert_null(io->hurry);
+    assert_null(io->unthrottle);
     *(io->status ? &cancelled : &ended) += 1;
 }
 

@@ -49,7 +49,7 @@ static void load_submit(struct load_io *request)
     struct load *load = request->load;
 
     request->io = (struct bdev_io){
-        .op = load->op, .length = load->bytes, .done = load_done, .hurry = &load->stopping};
+        .op = load->op, .length = load->bytes, .done = load_done, .unthrottle = &load->stopping};
     load->in_flight++;
     bdev_submit(load->bdev, &request->io);
 }
@@ -68,7 +68,7 @@ static void load_start(struct load *load)
 static void load_stop(struct load *load)
 {
     load->stopping = true;
-    bdev_qos_hurry();
+    bdev_qos_unthrottle();
     reactor_turn(reactor_self);
     assert_int_equal(load->in_flight, 0);
 }

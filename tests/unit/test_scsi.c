@@ -45,7 +45,7 @@ static uint32_t run(const uint8_t *cdb, enum direction direction, size_t bytes)
     command.in_bytes = direction == IN ? bytes : 0;
     command.out_bytes = direction == OUT ? bytes : 0;
     command.done = signal_ended;
-    command.io.hurry = NULL;
+    command.io.unthrottle = NULL;
     ended = (struct event){0};
     scsi_execute(&port, 0, 0, &command);
     reactor_await(&ended);

@@ -61,7 +61,7 @@ static void on_done(struct bdev_io *io);
 static void submit(struct request *request, struct guest *guest)
 {
     *request = (struct request){
-        {.op = BDEV_WRITE, .length = guest->bytes, .done = on_done, .hurry = &guest->stopping},
+        {.op = BDEV_WRITE, .length = guest->bytes, .done = on_done, .unthrottle = &guest->stopping},
         guest};
     guest->in_flight++;
     bdev_submit(guest->bdev, &request->io);
@@ -171,7 +171,7 @@ static void nothing_waits_behind_a_stall_or_a_stop(void **state)
     measure();
     drive.hangs = true;
     guests[0].stopping = true;
-    bdev_qos_hurry();
+    bdev_qos_unthrottle();
     assert_in_range(drive.queued, 500 + 120, 500 + 136);
     run(260 * NS_PER_MS);
     assert_int_equal(drive.queued, 1000);

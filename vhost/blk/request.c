@@ -19,7 +19,7 @@ static void answer(struct blk_request *request, uint8_t status, uint32_t data_by
 
 static COLD void refuse(struct blk_request *request, uint8_t status, const char *reason)
 {
-    if (!request->base.queue->withholds)
+    if (!request->base.queue->memory_lost)
         log_input("controller '%s' fails a request: %s", request->base.queue->setup.controller_name,
                   reason);
     answer(request, status, 0);
@@ -27,7 +27,7 @@ static COLD void refuse(struct blk_request *request, uint8_t status, const char 
 
 static COLD void io_failed(struct blk_request *request, int status)
 {
-    if (status != -ECANCELED || !vhost_request_withhold(&request->base))
+    if (status != -ECANCELED || !vhost_request_put_back(&request->base))
         refuse(request, VIRTIO_BLK_S_IOERR,
                status == -ERANGE ? "it is outside the disk, or is not in whole blocks"
                                  : strerror(-status));
@@ -67,7 +67,7 @@ static ALWAYS_INLINE void submit(const struct vhost_blk *blk, struct blk_request
     io->offset = MIN(sector, 2 * BDEV_SIZE_MAX / BLK_SECTOR_BYTES) * BLK_SECTOR_BYTES;
     io->length = bytes;
     io->done = io_done;
-    io->hurry = &request->base.queue->stopping;
+    io->unthrottle = &request->base.queue->stopping;
     bdev_submit(blk->bdev, io);
 }
 

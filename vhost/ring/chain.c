@@ -37,7 +37,7 @@ struct walk {
     /* The full walk's. A step is one buffer, or one read of a table that is not in one piece. */
     const struct vhost_queue *queue;
     unsigned steps, descriptors;
-    unsigned patient_from; /* the first step that waits for an address, rather than fails */
+    unsigned first_waiting_step; /* the first step that waits for an address, rather than fails */
     bool waits, asks_iommu;
     struct iotlb_miss miss;
     struct {
@@ -63,8 +63,8 @@ static void *find_piece(struct walk *walk, uint64_t address, uint64_t *bytes, bo
     if (host) {
         walk->watched.touched |=
             address <= walk->watched.last && address + (*bytes - 1) >= walk->watched.first;
-    } else if (walk->steps >= walk->patient_from &&
-               (unknown || reactor_self->now < setup->memory_settles)) {
+    } else if (walk->steps >= walk->first_waiting_step &&
+               (unknown || reactor_self->now < setup->memory_grace_end)) {
         walk->waits = true;
         walk->asks_iommu = unknown;
         walk->miss = wanted;
@@ -235,13 +235,13 @@ void chain_release(struct vhost_request *request)
 {
     memset(&request->queue->chunk_taken[request->overflow_first], false, request->overflow_chunks);
     request->overflow_chunks = 0;
-    request->queue->may_unpark = true;
+    request->queue->may_retry = true;
 }
 
-static struct walk full_walk(const struct vhost_queue *queue, unsigned patient_from)
+static struct walk full_walk(const struct vhost_queue *queue, unsigned first_waiting_step)
 {
     return (struct walk){queue->direct_memory, scratch[reactor_self->index], .queue = queue,
-                         .patient_from = patient_from};
+                         .first_waiting_step = first_waiting_step};
 }
 
 static __attribute__((noinline)) const char *walk_fully(struct walk *walk,
@@ -253,8 +253,8 @@ static __attribute__((noinline)) const char *walk_fully(struct walk *walk,
 static __attribute__((noinline)) enum chain_result resolve_fully(struct vhost_request *request)
 {
     struct vhost_queue *queue = request->queue;
-    /* Addresses are sought for one request at a time: the first of those that are parked. */
-    bool is_first = !queue->parked || queue->parked == &request->item;
+    /* Addresses are sought for one request at a time: the first of those that are deferred. */
+    bool is_first = !queue->deferred || queue->deferred == &request->item;
     struct walk walk = full_walk(queue, is_first ? queue->miss.refused : 0);
     const char *fault = walk_fully(&walk, request);
 

@@ -5,7 +5,7 @@
 
 enum chain_result {
     CHAIN_READY,
-    CHAIN_LATER,     /* it lacks room or an address: park it, and try again on may_unpark */
+    CHAIN_LATER,     /* it lacks room or an address: defer it, and try again on may_retry */
     CHAIN_ABANDONED, /* it was malformed, and has been passed to vhost_request_abandon() */
 };
 

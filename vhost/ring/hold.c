@@ -16,7 +16,7 @@ static void check(struct timer *timer)
     if (queue->awaits_guest && ring_call(backlog, &queue->ring) != queue->first_backlog)
         store_relaxed(setup->guest_runs, true);
     queue->awaits_guest = setup->guest_runs && !load_relaxed(setup->guest_runs);
-    queue->may_unpark |= queue->lacks_address;
+    queue->may_retry |= queue->lacks_address;
 
     if (queue->awaits_guest)
         until = UINT64_MAX;
@@ -38,7 +38,7 @@ void hold_for_address(struct vhost_queue *queue, const struct iotlb_miss *miss, 
 {
     if (!miss) {
         if (!timer_is_set(&queue->hold_timer))
-            timer_set(&queue->hold_timer, queue->setup.memory_settles);
+            timer_set(&queue->hold_timer, queue->setup.memory_grace_end);
         return;
     }
     queue->miss.wanted = *miss;

@@ -2,7 +2,7 @@
  * Why a queue that has work does not take it. On the queue's reactor.
  *
  * - A rate limit that an earlier stop overdrew: see struct queue_hold.
- * - An address that a parked request lacks. The IOMMU is asked for it. Or the front end has just
+ * - An address that a deferred request lacks. The IOMMU is asked for it. Or the front end has just
  *   removed a memory region, as it also does to replace one, and the address may return.
  * - The guest may be gone. QEMU starts the rings again when it reconnects, even on the source of a
  *   migration that has ended, and what was left in them would overwrite the destination's newer
@@ -14,5 +14,5 @@
 
 /* As the queue starts. Its hold_timer is then set for as long as it must take no new request. */
 void hold_start(struct vhost_queue *queue);
-/* For the first parked request, at `step` of its walk. With no `miss`, the IOMMU cannot help. */
+/* For the first deferred request, at `step` of its walk. With no `miss`, the IOMMU cannot help. */
 void hold_for_address(struct vhost_queue *queue, const struct iotlb_miss *miss, unsigned step);

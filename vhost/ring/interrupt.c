@@ -111,7 +111,7 @@ void interrupt_after_publish(struct vhost_queue *queue, unsigned count)
     }
 }
 
-void interrupt_settle(struct vhost_queue *queue)
+void interrupt_flush(struct vhost_queue *queue)
 {
     if (timer_is_set(&queue->interrupt.timer))
         add_interrupt(queue);

@@ -18,4 +18,4 @@ void interrupt_after_publish(struct vhost_queue *queue, unsigned count);
 void interrupts_end_turn(unsigned queues_seen, unsigned busy_queues);
 bool interrupts_are_held(void);
 /* Raises at once any that was put off, after which the queue's descriptor may be closed. */
-void interrupt_settle(struct vhost_queue *queue);
+void interrupt_flush(struct vhost_queue *queue);

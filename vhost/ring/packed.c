@@ -326,7 +326,7 @@ static int seed_record(struct ring *ring, struct error *error)
 {
     struct packed_record *record = ring->pack.record;
 
-    if (ring_check_settled(ring, error) < 0)
+    if (ring_check_idle(ring, error) < 0)
         return -EINVAL;
     if (index_of(ring->position.used) >= ring->size)
         return fail(error, -EINVAL, "the ring's position is outside the ring");
@@ -341,7 +341,7 @@ static int seed_record(struct ring *ring, struct error *error)
 }
 
 /* Finds the true used position, and commits or undoes a batch that was being published. */
-static bool settle_last_batch(struct ring *ring)
+static bool recover_last_batch(struct ring *ring)
 {
     struct packed_record *record = ring->pack.record;
     union packed_progress progress = {.word = load_relaxed(&record->progress.word)};
@@ -401,7 +401,7 @@ static int recover(struct ring *ring, struct error *error)
     const struct packed_entry *entries = ring->pack.record->entries;
     struct ring_survivor *survivors = must_alloc(ring->size * sizeof(*survivors));
     bool *taken = must_alloc(ring->size);
-    bool whole = settle_last_batch(ring);
+    bool whole = recover_last_batch(ring);
     unsigned count = 0;
 
     for (uint16_t head = 0; whole && head < ring->size; head++)

@@ -1,6 +1,6 @@
 #include "vhost/ring/placement.h"
 
-#include "vhost/ring/roster.h"
+#include "vhost/ring/poll_set.h"
 
 /* Below this, a reactor answers promptly, and moving a queue would only wake another core. */
 #define BUSY_SHARE 0.6
@@ -38,11 +38,11 @@ struct reactor *placement_choose(uint64_t allowed)
 
 int placement_reserve(struct reactor *reactor, struct error *error)
 {
-    if (__atomic_fetch_add(&reserved[reactor->index], 1, __ATOMIC_RELAXED) < ROSTER_QUEUES_MAX)
+    if (__atomic_fetch_add(&reserved[reactor->index], 1, __ATOMIC_RELAXED) < REACTOR_QUEUES_MAX)
         return 0;
     placement_release(reactor);
     return fail(error, -ENOSPC, "the reactor on CPU %d has its limit of %d queues", reactor->cpu,
-                ROSTER_QUEUES_MAX);
+                REACTOR_QUEUES_MAX);
 }
 
 void placement_release(struct reactor *reactor)

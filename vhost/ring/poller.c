@@ -12,7 +12,7 @@
 #include "vhost/ring/chain.h"
 #include "vhost/ring/hold.h"
 #include "vhost/ring/interrupt.h"
-#include "vhost/ring/roster.h"
+#include "vhost/ring/poll_set.h"
 
 /* Small enough that a guest refills one half of its ring while we serve the other. */
 #define QUEUE_BATCH 32
@@ -25,11 +25,11 @@
 /* What a queue may cost its neighbours in one turn, in bytes. */
 #define TURN_COST (128 * KIB)
 
-_Static_assert(2 * ROSTER_QUEUES_MAX <= TIMERS_MAX / 4, "each queue has two timers");
+_Static_assert(2 * REACTOR_QUEUES_MAX <= TIMERS_MAX / 4, "each queue has two timers");
 
 static __thread struct {
     struct poller harvest, publish;
-    struct roster roster;
+    struct poll_set poll_set;
     unsigned cursor, draining_count;
     unsigned queues_seen;      /* by this turn's harvest */
     struct vhost_queue *ended; /* queues with requests to publish */
@@ -88,26 +88,26 @@ COLD void vhost_request_abandon(struct vhost_request *request, const char *reaso
     release(request->queue, request);
 }
 
-COLD bool vhost_request_withhold(struct vhost_request *request)
+COLD bool vhost_request_put_back(struct vhost_request *request)
 {
     if (request->queue->cut_off)
         release(request->queue, request);
     return request->queue->cut_off;
 }
 
-static COLD void park(struct vhost_request *request)
+static COLD void defer(struct vhost_request *request)
 {
     struct vhost_queue *queue = request->queue;
 
     request->item.next = NULL;
-    *queue->parked_tail = &request->item;
-    queue->parked_tail = &request->item.next;
+    *queue->deferred_tail = &request->item;
+    queue->deferred_tail = &request->item.next;
     queue->needs_attention = true;
 }
 
-static void resume_parked(struct vhost_queue *queue)
+static void retry_deferred(struct vhost_queue *queue)
 {
-    for (struct ring_item *item; (item = queue->parked);) {
+    for (struct ring_item *item; (item = queue->deferred);) {
         struct ring_item *next = item->next;
         enum chain_result result = chain_resolve(request_of(item));
 
@@ -115,8 +115,8 @@ static void resume_parked(struct vhost_queue *queue)
             break;
         queue->miss.refused = 0;
         queue->lacks_address = false;
-        if (!(queue->parked = next))
-            queue->parked_tail = &queue->parked;
+        if (!(queue->deferred = next))
+            queue->deferred_tail = &queue->deferred;
         if (result == CHAIN_READY)
             queue->execute(request_of(item));
     }
@@ -142,12 +142,12 @@ static bool has_drained(struct vhost_queue *queue)
     bool gives_up = queue->lacks_address || queue->awaits_guest;
     unsigned idle = queue->free_count;
 
-    for (const struct ring_item *item = queue->parked; item && gives_up; item = item->next)
+    for (const struct ring_item *item = queue->deferred; item && gives_up; item = item->next)
         idle++;
     if (idle < queue->request_count || !gives_up)
         return idle == queue->request_count && (queue->broken || !queue->ring.recovered_count);
-    release_all(queue, queue->parked);
-    queue->parked = NULL;
+    release_all(queue, queue->deferred);
+    queue->deferred = NULL;
     queue->puts_back = true;
     return true;
 }
@@ -184,13 +184,14 @@ static ALWAYS_INLINE unsigned take_new(struct vhost_queue *queue, struct vhost_r
 }
 
 /* Stands in for take_new() while a queue is not simply running. */
-static COLD unsigned attend(struct vhost_queue *queue, struct vhost_request **batch, unsigned max)
+static COLD unsigned take_slow_path(struct vhost_queue *queue, struct vhost_request **batch,
+                                    unsigned max)
 {
-    if (queue->may_unpark) {
-        queue->may_unpark = false;
-        resume_parked(queue);
+    if (queue->may_retry) {
+        queue->may_retry = false;
+        retry_deferred(queue);
     }
-    if (queue->parked || queue->broken || queue->awaits_guest)
+    if (queue->deferred || queue->broken || queue->awaits_guest)
         return 0;
     if (queue->ring.recovered_count)
         return take_recovered(queue, batch, max);
@@ -203,7 +204,7 @@ static COLD unsigned attend(struct vhost_queue *queue, struct vhost_request **ba
 /* Goes once round the busy queues at most, starting after the last one that had its turn. */
 static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
 {
-    unsigned count = 0, cursor = self.cursor, busy_count = self.roster.busy_count;
+    unsigned count = 0, cursor = self.cursor, busy_count = self.poll_set.busy_count;
     unsigned left = busy_count;
 
     for (; left && count < TURN_ENOUGH; left--) {
@@ -212,12 +213,12 @@ static ALWAYS_INLINE unsigned gather(struct vhost_request **batch)
             unsigned ahead = cursor + QUEUES_AHEAD;
 
             ahead -= ahead < busy_count ? 0 : busy_count;
-            ring_call(prefetch, &self.roster.queues[ahead]->ring);
+            ring_call(prefetch, &self.poll_set.queues[ahead]->ring);
         }
 
-        struct vhost_queue *queue = self.roster.queues[cursor];
+        struct vhost_queue *queue = self.poll_set.queues[cursor];
         if (unlikely(queue->needs_attention))
-            count += attend(queue, batch + count, QUEUE_BATCH);
+            count += take_slow_path(queue, batch + count, QUEUE_BATCH);
         else
             count += take_new(queue, batch + count, QUEUE_BATCH);
     }
@@ -231,7 +232,7 @@ static void break_if_memory_is_lost(struct vhost_queue *queue)
     if (guest_memory_is_lost(queue->setup.ring.memory) ||
         mapping_is_lost(queue->setup.record_mapping) ||
         (queue->setup.log && mapping_is_lost(queue->setup.log->mapping))) {
-        queue->withholds = true;
+        queue->memory_lost = true;
         vhost_queue_break(queue, "its shared memory has shrunk or run out of pages");
     }
 }
@@ -239,16 +240,16 @@ static void break_if_memory_is_lost(struct vhost_queue *queue)
 static COLD void break_queues_with_lost_memory(void)
 {
     self.faults_seen = load_acquire(&mapping_faults);
-    for (unsigned i = 0; i < self.roster.count; i++)
-        break_if_memory_is_lost(self.roster.queues[i]);
+    for (unsigned i = 0; i < self.poll_set.count; i++)
+        break_if_memory_is_lost(self.poll_set.queues[i]);
 }
 
 static __attribute__((flatten)) unsigned harvest(struct poller *poller)
 {
     struct vhost_request *batch[TURN_BATCH];
 
-    if (reactor_self->now >= self.roster.next_review)
-        roster_review(&self.roster, reactor_self->now);
+    if (reactor_self->now >= self.poll_set.next_review)
+        poll_set_review(&self.poll_set, reactor_self->now);
 
     unsigned count = gather(batch);
     if (!count)
@@ -263,7 +264,7 @@ static __attribute__((flatten)) unsigned harvest(struct poller *poller)
         if (likely(result == CHAIN_READY))
             batch[ready++] = batch[i];
         else if (result == CHAIN_LATER)
-            park(batch[i]);
+            defer(batch[i]);
     }
     for (unsigned i = 0; i < ready; i++)
         batch[i]->queue->execute(batch[i]);
@@ -272,16 +273,16 @@ static __attribute__((flatten)) unsigned harvest(struct poller *poller)
 
 static COLD void remove_drained_queues(void)
 {
-    for (unsigned i = 0; i < self.roster.count;) {
-        struct vhost_queue *queue = self.roster.queues[i];
+    for (unsigned i = 0; i < self.poll_set.count;) {
+        struct vhost_queue *queue = self.poll_set.queues[i];
 
         if (!queue->draining || !has_drained(queue)) {
             i++;
             continue;
         }
-        interrupt_settle(queue);
+        interrupt_flush(queue);
         timer_cancel(&queue->hold_timer);
-        roster_remove(&self.roster, queue);
+        poll_set_remove(&self.poll_set, queue);
         self.draining_count--;
         event_signal(&queue->stopped);
     }
@@ -304,9 +305,9 @@ static __attribute__((flatten)) unsigned publish(struct poller *poller)
         break_queues_with_lost_memory();
     /* A request that met a missing page has moved zeros, and must not be reported as done. */
     for (struct vhost_queue *queue = first; queue; queue = queue->next_ended)
-        if (unlikely(queue->is_logged) && !queue->withholds)
+        if (unlikely(queue->is_logged) && !queue->memory_lost)
             publish_and_log(queue);
-        else if (likely(!queue->withholds))
+        else if (likely(!queue->memory_lost))
             ring_call(publish, &queue->ring, queue->ended);
     if (first) {
         full_barrier(); /* one for all rings: see wants_interrupt in ring.h */
@@ -322,7 +323,7 @@ static __attribute__((flatten)) unsigned publish(struct poller *poller)
         work += count;
     }
     self.ended = NULL;
-    interrupts_end_turn(self.queues_seen, self.roster.busy_count);
+    interrupts_end_turn(self.queues_seen, self.poll_set.busy_count);
 
     if (unlikely(self.draining_count))
         remove_drained_queues();
@@ -331,14 +332,14 @@ static __attribute__((flatten)) unsigned publish(struct poller *poller)
 
 static uint64_t prepare_sleep(struct poller *poller)
 {
-    return !self.ended && !interrupts_are_held() && roster_prepare_sleep(&self.roster)
+    return !self.ended && !interrupts_are_held() && poll_set_prepare_sleep(&self.poll_set)
                ? SLEEP_FOREVER
                : 0;
 }
 
 static void resume(struct poller *poller)
 {
-    roster_resume(&self.roster);
+    poll_set_resume(&self.poll_set);
 }
 
 void poller_add_queue(void *argument)
@@ -348,7 +349,7 @@ void poller_add_queue(void *argument)
     queue->needs_attention = true;
     queue->batch_limit = QUEUE_BATCH;
     hold_start(queue);
-    roster_add(&self.roster, queue);
+    poll_set_add(&self.poll_set, queue);
     break_if_memory_is_lost(queue);
     /* The last process may have died between a completion and its interrupt. */
     interrupt_raise(queue);
@@ -356,7 +357,7 @@ void poller_add_queue(void *argument)
 
 void poller_poke_queue(void *queue)
 {
-    roster_mark_busy(&self.roster, queue);
+    poll_set_mark_busy(&self.poll_set, queue);
 }
 
 void poller_drain_queue(void *argument)
@@ -373,7 +374,7 @@ void poller_stop_queue(void *argument)
 
     poller_drain_queue(queue);
     queue->stopping = true;
-    queue->hold_after_stop = (struct queue_hold){bdev_qos_hurry(), load_relaxed(&qos_changes)};
+    queue->hold_after_stop = (struct queue_hold){bdev_qos_unthrottle(), load_relaxed(&qos_changes)};
 }
 
 void poller_keep_queue(void *argument)
@@ -401,8 +402,8 @@ static bool has_caught_up(struct vhost_queue *queue, uint64_t ticket)
         queue->backlog.order = ring->order;
         ahead = 0;
     }
-    /* Nothing is taken past a parked request, so those are all of the last batch. */
-    if ((queue->parked && ahead < QUEUE_BATCH) || (ring->recovered_count && !queue->broken))
+    /* Nothing is taken past a deferred request, so those are all of the last batch. */
+    if ((queue->deferred && ahead < QUEUE_BATCH) || (ring->recovered_count && !queue->broken))
         return false;
     return ahead >= 0 || queue->draining;
 }
@@ -412,8 +413,8 @@ bool poller_has_caught_up(const struct vhost_controller *controller,
 {
     bool all = true;
 
-    for (unsigned i = 0; i < self.roster.count; i++) {
-        struct vhost_queue *queue = self.roster.queues[i];
+    for (unsigned i = 0; i < self.poll_set.count; i++) {
+        struct vhost_queue *queue = self.poll_set.queues[i];
 
         if (queue->controller == controller && queue->setup.handler == handler)
             all &= has_caught_up(queue, ticket);
@@ -426,7 +427,7 @@ static void start_here(void *unused)
     self.harvest =
         (struct poller){.poll = harvest, .prepare_sleep = prepare_sleep, .resume = resume};
     self.publish = (struct poller){.poll = publish};
-    roster_init(&self.roster);
+    poll_set_init(&self.poll_set);
     interrupts_start();
     reactor_add_poller(reactor_self, POLL_HARVEST, &self.harvest);
     reactor_add_poller(reactor_self, POLL_PUBLISH, &self.publish);
@@ -434,7 +435,7 @@ static void start_here(void *unused)
 
 static void stop_here(void *unused)
 {
-    ASSERT(self.roster.count == 0);
+    ASSERT(self.poll_set.count == 0);
     interrupts_stop();
     reactor_remove_poller(reactor_self, &self.harvest);
     reactor_remove_poller(reactor_self, &self.publish);

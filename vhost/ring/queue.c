@@ -88,7 +88,7 @@ static struct vhost_queue *start(const struct queue_setup *setup, struct reactor
     queue->controller = setup->controller;
     queue->features = setup->ring.features;
     queue->ended_tail = &queue->ended;
-    queue->parked_tail = &queue->parked;
+    queue->deferred_tail = &queue->deferred;
     queue->interrupt.settings = setup->coalescing;
     queue->interrupt.fd = setup->call_fd;
     if (ring_open(&queue->ring, &setup->ring, error) < 0) {
@@ -146,10 +146,10 @@ void vhost_queue_begin_stop(struct vhost_queue *queue)
     reactor_call(queue->reactor, poller_stop_queue, queue);
 }
 
-bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeout_ns)
+bool vhost_queue_try_stop(struct vhost_queue *queue, bool unthrottle, uint64_t timeout_ns)
 {
     set_moving(&queue->setup, true);
-    reactor_call(queue->reactor, hurry ? poller_stop_queue : poller_drain_queue, queue);
+    reactor_call(queue->reactor, unthrottle ? poller_stop_queue : poller_drain_queue, queue);
     if (!event_wait_for(&queue->stopped, timeout_ns))
         reactor_call(queue->reactor, poller_keep_queue, queue);
 
@@ -239,7 +239,7 @@ bool vhost_queue_any_begun(const struct vhost_queue *queue,
 
     for (int i = 1; i <= queue->free_count; i++)
         idle[((const char *)queue->free_end[-i] - first) / stride] = true;
-    for (const struct ring_item *item = queue->parked; item; item = item->next)
+    for (const struct ring_item *item = queue->deferred; item; item = item->next)
         idle[((const char *)item - first) / stride] = true;
     for (unsigned i = 0; i < queue->request_count; i++)
         if (!idle[i] && test((const struct vhost_request *)(first + i * stride), context))

@@ -93,8 +93,9 @@ struct queue_setup {
     const struct dirty_log *log; /* NULL unless the guest is being migrated */
     const struct coalescing *coalescing;
     struct queue_hold hold;
-    bool *guest_runs;        /* NULL, or see vhost/ring/hold.h */
-    uint64_t memory_settles; /* ticks. Until then, memory that is missing may be about to return */
+    bool *guest_runs; /* NULL, or see vhost/ring/hold.h */
+    uint64_t
+        memory_grace_end; /* ticks. Until then, memory that is missing may be about to return */
     const struct iotlb *iotlb; /* NULL without an IOMMU. The reactor's, and replaced there */
     int miss_fd;               /* with an IOMMU: an eventfd to signal after setting `miss` */
     int kick_fd, call_fd;      /* borrowed; may be -1 */
@@ -104,8 +105,8 @@ struct vhost_queue {
     /* The reactor's, while the queue runs. What an idle poll needs comes first. */
     bool needs_attention; /* it is not simply running */
     bool draining;        /* takes no more requests */
-    bool stopping;        /* and wants its throttled ones back: the `hurry` of its I/O */
-    bool withholds;       /* publishes nothing: its memory is lost */
+    bool stopping;        /* and wants its throttled ones back: the `unthrottle` of its I/O */
+    bool memory_lost;     /* publishes nothing: its memory is lost */
     bool broken, answer_comes_first, is_logged;
     bool was_used, wants_kicks, kicks_watched;
     bool was_interrupted; /* its driver wanted that after the last publish, and so is not polling */
@@ -122,7 +123,7 @@ struct vhost_queue {
     struct ring_item *ended, **ended_tail;
     struct vhost_queue *next_ended;
     uint64_t requests; /* published; any thread may read it */
-    unsigned place;    /* in the roster */
+    unsigned place;    /* in the poll set */
 
     struct {
         const struct coalescing *settings;
@@ -132,9 +133,10 @@ struct vhost_queue {
         uint64_t window_start, window_requests;
     } interrupt;
 
-    struct ring_item *parked, **parked_tail; /* waiting for overflow chunks, or for an address */
-    bool may_unpark;                         /* something has changed since the last try */
-    bool lacks_address;                      /* the first parked request does */
+    struct ring_item *deferred,
+        **deferred_tail; /* waiting for overflow chunks, or for an address */
+    bool may_retry;      /* something has changed since the last try */
+    bool lacks_address;  /* the first deferred request does */
     struct {
         bool pending; /* the IOMMU is to be asked; any thread may read this */
         struct iotlb_miss wanted;
@@ -179,7 +181,7 @@ void vhost_queue_begin_stop(struct vhost_queue *queue);
  * The same, if it drains in time. Otherwise it goes on as before, and the result is false.
  * For a move: unless the queue is broken, a start must follow.
  */
-bool vhost_queue_try_stop(struct vhost_queue *queue, bool hurry, uint64_t timeout_ns);
+bool vhost_queue_try_stop(struct vhost_queue *queue, bool unthrottle, uint64_t timeout_ns);
 
 struct queue_remains {
     struct ring_position position;
@@ -198,7 +200,7 @@ void vhost_request_end(struct vhost_request *request, uint32_t written_bytes);
 /* For a request that cannot even be answered. Its queue takes no more until it is set up again. */
 void vhost_request_abandon(struct vhost_request *request, const char *reason);
 /* For one that its bdev has cancelled. Returns true if it will be put back, and needs no answer. */
-bool vhost_request_withhold(struct vhost_request *request);
+bool vhost_request_put_back(struct vhost_request *request);
 void vhost_queue_break(struct vhost_queue *queue, const char *reason);
 /* After a store to the ring, during a migration. */
 void vhost_queue_log_ring(const struct vhost_queue *queue);

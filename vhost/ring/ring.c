@@ -44,7 +44,7 @@ void *ring_find_part(const struct ring_setup *setup, enum ring_part part, size_t
     return NULL;
 }
 
-int ring_check_settled(const struct ring *ring, struct error *error)
+int ring_check_idle(const struct ring *ring, struct error *error)
 {
     if (ring->position.available == ring->position.used)
         return 0;

@@ -211,7 +211,7 @@ struct ring_survivor {
 };
 void ring_set_recovered(struct ring *ring, struct ring_survivor *survivors, unsigned count);
 /* A record can be seeded only while no request is outstanding. */
-int ring_check_settled(const struct ring *ring, struct error *error);
+int ring_check_idle(const struct ring *ring, struct error *error);
 void *ring_find_part(const struct ring_setup *setup, enum ring_part part, size_t alignment,
                      struct error *error);
 

@@ -177,7 +177,7 @@ static int seed_record(struct ring *ring, struct error *error)
 {
     struct split_record *record = ring->split.record;
 
-    if (ring_check_settled(ring, error) < 0)
+    if (ring_check_idle(ring, error) < 0)
         return -EINVAL;
     store_relaxed(&record->version, 0);
     compiler_barrier();
@@ -191,7 +191,7 @@ static int seed_record(struct ring *ring, struct error *error)
 }
 
 /* Finishes the bookkeeping of a batch that was published just before the last process died. */
-static bool settle_last_batch(struct ring *ring)
+static bool recover_last_batch(struct ring *ring)
 {
     struct split_record *record = ring->split.record;
     unsigned count = (uint16_t)(ring->position.used - load_relaxed(&record->used_index));
@@ -216,7 +216,7 @@ static int recover(struct ring *ring, struct error *error)
     unsigned count = 0;
 
     struct ring_survivor *survivors = must_alloc(ring->size * sizeof(*survivors));
-    bool matches = settle_last_batch(ring);
+    bool matches = recover_last_batch(ring);
 
     for (uint16_t head = 0; head < ring->size; head++)
         if (load_relaxed(&entries[head].in_flight))

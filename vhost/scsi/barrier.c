@@ -92,7 +92,7 @@ static void close_lane(struct message *message)
 
 static void begin_first(struct scsi_disk *disk)
 {
-    store_relaxed(&disk->hurried_by, NULL);
+    store_relaxed(&disk->stopping_port, NULL);
     tell_lanes(disk, close_lane);
 }
 
@@ -143,8 +143,8 @@ static void open_lane(struct message *message)
     lane->barrier = NULL;
     lane->closed = false;
     lane_watch(lane);
-    while ((command = STAILQ_FIRST(&lane->parked))) {
-        STAILQ_REMOVE_HEAD(&lane->parked, waiting);
+    while ((command = STAILQ_FIRST(&lane->blocked))) {
+        STAILQ_REMOVE_HEAD(&lane->blocked, waiting);
         scsi_admit(command);
     }
     post(lane->disk->home, message, count_opened);

@@ -2,11 +2,11 @@
  * Barriers: how the rare command gets a part of a disk to itself, at no cost to the common one.
  *
  * A disk has one barrier at a time, in the order in which they reach its home reactor. That closes
- * every lane. A closed lane parks new commands in the barrier's scope, and answers when those under
- * way have ended. Then the barrier is held.
+ * every lane. A closed lane blocks new commands in the barrier's scope, and answers when those
+ * under way have ended. Then the barrier is held.
  *
  * Nothing here can deadlock. A barrier waits only for earlier barriers and for active commands,
- * and those wait only for storage: a command that needs a barrier is never parked, and is not
+ * and those wait only for storage: a command that needs a barrier is never blocked, and is not
  * active until it holds it. None of it needs a queue to be running, or any lock.
  *
  * On reactors.

@@ -96,11 +96,11 @@ void scsi_admit(struct scsi_command *command)
             return;
     }
 
-    unsigned stray = scsi_find_stray_bits(operation, command->cdb);
+    unsigned reserved = scsi_find_reserved_bits(operation, command->cdb);
     if (!scsi_supports(lun, operation))
         scsi_fail(command, SENSE_INVALID_OPCODE);
-    else if (stray)
-        scsi_fail_field(command, stray);
+    else if (reserved)
+        scsi_fail_field(command, reserved);
     else if (lun && (lun->denied & operation->traits & ACCESS_MODIFY))
         scsi_fail(command, lun->disk->modes.write_protected ? SENSE_SOFTWARE_PROTECTED
                                                             : SENSE_WRITE_PROTECTED);
@@ -161,13 +161,13 @@ static void route(struct scsi_command *command)
             .scope = traits & HOLDS_DISK ? SCOPE_DISK : SCOPE_RANGE,
             .lba = command->lba,
             .blocks = command->blocks,
-            .hurry = command->io.hurry,
+            .unthrottle = command->io.unthrottle,
             .held = admit_owner,
             .lifted = end_owner,
         };
         barrier_raise(&command->barrier);
     } else if (lane->barrier && barrier_covers(lane->barrier, command)) {
-        STAILQ_INSERT_TAIL(&lane->parked, command, waiting);
+        STAILQ_INSERT_TAIL(&lane->blocked, command, waiting);
     } else {
         scsi_admit(command);
     }

@@ -33,7 +33,7 @@ const struct scsi_operation *scsi_find_operation(const uint8_t *cdb);
 /* For a command that is active. `lun` may be NULL. */
 bool scsi_supports(const struct scsi_lun *lun, const struct scsi_operation *operation);
 /* The first byte with a bit that the operation does not know, or 0. */
-unsigned scsi_find_stray_bits(const struct scsi_operation *operation, const uint8_t *cdb);
+unsigned scsi_find_reserved_bits(const struct scsi_operation *operation, const uint8_t *cdb);
 
 /* Makes a decoded command active, checks it and runs it. */
 void scsi_admit(struct scsi_command *command);

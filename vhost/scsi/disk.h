@@ -43,8 +43,8 @@ struct scsi_lane {
     const struct scsi_barrier *barrier; /* while the lane is closed */
     LIST_HEAD(, scsi_command) active;
     unsigned awaited;
-    bool found, closed;               /* `closed` also for a barrier that only looks */
-    struct scsi_command_queue parked; /* behind the barrier */
+    bool found, closed;                /* `closed` also for a barrier that only looks */
+    struct scsi_command_queue blocked; /* behind the barrier */
     struct scsi_disk *disk;
     struct message message;
     struct timer watch;
@@ -71,7 +71,7 @@ struct scsi_disk {
     STAILQ_HEAD(, scsi_barrier) barriers;
     unsigned answers_due;
     /* Any reactor's. A port whose stop waits for the current barrier, and so outlasts it. */
-    struct scsi_port *hurried_by;
+    struct scsi_port *stopping_port;
 
     /* These change only under a barrier across the disk, so any command may read them. */
     struct scsi_modes modes;

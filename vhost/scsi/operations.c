@@ -111,7 +111,7 @@ bool scsi_supports(const struct scsi_lun *lun, const struct scsi_operation *oper
            (operation->traits & UNDOES_RESERVING && lun->disk->reservations.count);
 }
 
-unsigned scsi_find_stray_bits(const struct scsi_operation *operation, const uint8_t *cdb)
+unsigned scsi_find_reserved_bits(const struct scsi_operation *operation, const uint8_t *cdb)
 {
     for (unsigned i = 1; operation != &unsupported && i < cdb_bytes(cdb[0]); i++)
         if (cdb[i] & ~operation->usage[i])

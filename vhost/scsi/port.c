@@ -70,7 +70,7 @@ static struct scsi_disk *disk_create(struct bdev *bdev, struct error *error)
 
         lane->disk = disk;
         lane->buffer = disk->buffers + i * LANE_BUFFER_BYTES;
-        STAILQ_INIT(&lane->parked);
+        STAILQ_INIT(&lane->blocked);
         STAILQ_INIT(&lane->borrowers);
     }
     LIST_INSERT_HEAD(&disks, disk, link);
@@ -155,7 +155,7 @@ int scsi_check_unstuck(const struct scsi_lun *lun, struct error *error)
                         lun->bdev->name);
         if (!survey.may_wait)
             break;
-        CONTROL_AWAY("its storage");
+        CONTROL_UNLOCKED("its storage");
         usleep(BDEV_STUCK_CHECK_NS / 1000);
     }
     return 0;
@@ -179,10 +179,13 @@ static void cut_off_stuck(void *argument)
 static void when_idle(struct scsi_lun *lun, void (*held)(struct scsi_barrier *), bool disk_is_going)
 {
     static const bool always = true;
-    struct awaited_barrier awaited = {
-        {.lun = lun, .scope = SCOPE_LUN, .hurry = &always, .held = held, .lifted = signal_lifted}};
+    struct awaited_barrier awaited = {{.lun = lun,
+                                       .scope = SCOPE_LUN,
+                                       .unthrottle = &always,
+                                       .held = held,
+                                       .lifted = signal_lifted}};
 
-    CONTROL_AWAY("a VM's I/O to end");
+    CONTROL_UNLOCKED("a VM's I/O to end");
     reactor_call(lun->disk->home, raise_awaited, &awaited.barrier);
     while (lun->bdev->remote && !event_wait_for(&awaited.lifted, BDEV_STUCK_CHECK_NS))
         for (unsigned i = 0; i < reactor_count; i++)
@@ -325,7 +328,7 @@ static void detach(struct scsi_lun *lun, bool disk_is_going)
 
     store_relaxed(&target->luns[lun->number], NULL);
     counter_add(&target->lun_count, -1);
-    /* After this, whatever has found the LUN is active, parked, or ahead of our barrier. */
+    /* After this, whatever has found the LUN is active, blocked, or ahead of our barrier. */
     for (unsigned i = 0; i < reactor_count; i++)
         reactor_call(reactors[i], do_nothing, NULL);
     when_idle(lun, leave_disk, disk_is_going);

@@ -110,7 +110,7 @@ struct scsi_barrier {
     enum scsi_scope scope;
     bool only_looks; /* holds nothing back, and waits for nothing */
     uint64_t tag, lba, blocks;
-    const bool *hurry;
+    const bool *unthrottle;
     void (*held)(struct scsi_barrier *barrier);
     void (*lifted)(struct scsi_barrier *barrier);
 
@@ -128,7 +128,8 @@ struct scsi_result {
 };
 
 struct scsi_command {
-    /* Set by the transport, as is io.hurry. The buffers go one way, and the list may be edited. */
+    /* Set by the transport, as is io.unthrottle. The buffers go one way, and the list may be
+     * edited. */
     uint8_t cdb[SCSI_CDB_BYTES];
     uint64_t tag;
     struct iovec *iov;
@@ -160,8 +161,8 @@ struct scsi_command {
 void scsi_execute(const struct scsi_port *port, uint8_t target, unsigned lun,
                   struct scsi_command *command);
 /*
- * Needs only `tag`, `done` and io.hurry. Commands are never cut short: an abort or a reset is done
- * in a later turn than that in which the last one that it affects has ended.
+ * Needs only `tag`, `done` and io.unthrottle. Commands are never cut short: an abort or a reset is
+ * done in a later turn than that in which the last one that it affects has ended.
  */
 void scsi_manage(const struct scsi_port *port, uint8_t target, unsigned lun,
                  enum scsi_function function, struct scsi_command *command);

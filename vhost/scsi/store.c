@@ -86,7 +86,7 @@ int scsi_store_load(const struct bdev *bdev, struct reservations *state, struct 
         return 0;
     uuid_unparse_lower(bdev->uuid, name);
 
-    CONTROL_AWAY("the state folder");
+    CONTROL_UNLOCKED("the state folder");
     int fd = openat(folder_fd, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     ssize_t bytes = fd < 0 ? -1 : read(fd, &image, sizeof(image));
     int rc = bytes < 0 ? last_errno() : 0;

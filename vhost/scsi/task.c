@@ -56,7 +56,7 @@ static void begin(struct scsi_command *command, struct scsi_lun *lun)
         .only_looks =
             command->function == SCSI_QUERY_TASK || command->function == SCSI_QUERY_TASK_SET,
         .tag = command->tag,
-        .hurry = command->io.hurry,
+        .unthrottle = command->io.unthrottle,
         .held = apply,
         .lifted = go_on,
     };

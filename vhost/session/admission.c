@@ -8,8 +8,8 @@
 #include "base/clock.h"
 #include "base/control.h"
 #include "base/events.h"
+#include "base/fd_deps.h"
 #include "base/log.h"
-#include "base/ties.h"
 #include "vhost/transport/transport.h"
 
 #define LEAVING_NS NS_PER_S
@@ -62,7 +62,7 @@ bool session_admit(struct vhost_session *session)
         counter_add(&controller->session_count, 1);
         total++;
         if (session->socket >= 0)
-            tie_add(&controller->vms, TIE_KEPT, session->socket);
+            fd_dep_add(&controller->vms, FD_DEP_KEPT, session->socket);
     }
     pthread_mutex_unlock(&lock);
     if (admitted)
@@ -116,7 +116,7 @@ void session_leave(struct vhost_session *session)
     TAILQ_REMOVE(&controller->admitted, session, admitted_link);
     counter_add(&controller->session_count, -1);
     total--;
-    tie_remove(&controller->vms, TIE_KEPT, session->socket);
+    fd_dep_remove(&controller->vms, FD_DEP_KEPT, session->socket);
     pthread_cond_broadcast(&left);
     pthread_mutex_unlock(&lock);
 }
@@ -146,7 +146,7 @@ unsigned admission_count_staying(const struct vhost_controller *controller)
 {
     struct timespec deadline = timespec_from_ns(clock_ns() + LEAVING_NS);
 
-    CONTROL_AWAY("a VM to leave");
+    CONTROL_UNLOCKED("a VM to leave");
     pthread_mutex_lock(&lock);
     while (controller->session_count && count_gone(controller, NULL) == controller->session_count &&
            pthread_cond_clockwait(&left, &lock, CLOCK_MONOTONIC, &deadline) == 0)

@@ -101,7 +101,7 @@ int balancer_move(struct vhost_controller *controller, unsigned index, struct re
         return fail(error, -EINVAL, "CPU %d is outside the cpumask of controller '%s'",
                     reactor->cpu, controller->name);
 
-    CONTROL_AWAY("a VM's I/O to end");
+    CONTROL_UNLOCKED("a VM's I/O to end");
     int rc = lock_soon(controller, error);
     if (rc < 0)
         return rc;
@@ -138,7 +138,7 @@ static void move_candidate(struct candidate candidate, struct reactor *reactor)
     if (control_claim("controller", controller->name, &(struct error){0}) < 0)
         return;
 
-    CONTROL_AWAY("a VM's I/O to end");
+    CONTROL_UNLOCKED("a VM's I/O to end");
     if (pthread_mutex_trylock(&controller->lock) != 0)
         return;
     TAILQ_FOREACH (session, &controller->sessions, link)

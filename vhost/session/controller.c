@@ -295,7 +295,7 @@ int vhost_controller_delete(struct vhost_controller *controller, bool force, str
                         "a VM is connected to controller '%s'; detach its disk first",
                         controller->name);
     {
-        CONTROL_AWAY("the state folder");
+        CONTROL_UNLOCKED("the state folder");
         holders_forget(controller->name);
     }
     destroy(controller, CONTROLLER_DELETED);
@@ -332,7 +332,7 @@ void vhost_controller_pause(struct vhost_controller *controller)
 {
     struct vhost_session *session;
 
-    CONTROL_AWAY("a VM's I/O to end");
+    CONTROL_UNLOCKED("a VM's I/O to end");
     pthread_mutex_lock(&controller->lock);
     TAILQ_FOREACH (session, &controller->sessions, link)
         session_stop_queues(session);
@@ -351,7 +351,7 @@ void vhost_controller_poke(struct vhost_controller *controller, unsigned index)
 {
     struct vhost_session *session;
 
-    CONTROL_AWAY("a VM's I/O to end");
+    CONTROL_UNLOCKED("a VM's I/O to end");
     pthread_mutex_lock(&controller->lock);
     TAILQ_FOREACH (session, &controller->sessions, link)
         if (index < session->queue_count && session->queues[index].running)

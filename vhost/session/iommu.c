@@ -206,7 +206,7 @@ static void deliver_answer(void *argument)
         queue->miss.wanted.writable == exchange->wanted.writable)
         queue->miss.refused = queue->miss.step + 1;
     store_relaxed(&queue->miss.pending, false);
-    queue->may_unpark = true;
+    queue->may_retry = true;
     poller_poke_queue(queue);
 }
 

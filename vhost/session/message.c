@@ -11,7 +11,7 @@
 
 #define LOG_BYTES_MAX (8 * GIB) /* for 48 bits of address */
 /* To change a region, QEMU removes it and adds it again, while the guest runs. */
-#define MEMORY_SETTLES_NS (5 * NS_PER_S)
+#define MEMORY_GRACE_NS (5 * NS_PER_S)
 
 enum trait {
     KNOWN = 1,
@@ -235,8 +235,8 @@ static int change_memory_slot(struct vhost_session *session, const struct envelo
                                      session->controller->name, error);
     } else if ((rc = guest_memory_remove(&session->memory, region, error)) == 0) {
         iommu_flush(&session->iommu);
-        session->memory_settles =
-            reactor_read_clock(reactors[0]) + ticks_from_ns(MEMORY_SETTLES_NS);
+        session->memory_grace_end =
+            reactor_read_clock(reactors[0]) + ticks_from_ns(MEMORY_GRACE_NS);
     }
     session_start_queues(session);
     return rc;

@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "vhost/ring/placement.h"
-#include "vhost/ring/roster.h"
+#include "vhost/ring/poll_set.h"
 #include "vhost/session/cut_off.h"
 #include "vhost/session/holder.h"
 
@@ -84,7 +84,7 @@ static int run_queue(struct vhost_session *session, unsigned index,
         .coalescing = &controller->coalescing,
         .hold = controller->hold,
         .guest_runs = &session->guest_runs,
-        .memory_settles = session->memory_settles,
+        .memory_grace_end = session->memory_grace_end,
         .iotlb = session_has_iommu(session) ? session->iommu.table : NULL,
         .miss_fd = session->wake_fd,
         .kick_fd = queue->kick_fd,
@@ -170,14 +170,14 @@ static bool stop_range(struct vhost_session *session, unsigned first, unsigned c
 }
 
 bool session_move_queue(struct vhost_session *session, unsigned index, struct reactor *reactor,
-                        bool hurry, uint64_t timeout_ns)
+                        bool unthrottle, uint64_t timeout_ns)
 {
     struct session_queue *queue = &session->queues[index];
 
     if (queue->reactor == reactor)
         return true;
-    if (placement_queue_count(reactor) == ROSTER_QUEUES_MAX ||
-        !vhost_queue_try_stop(queue->running, hurry, timeout_ns))
+    if (placement_queue_count(reactor) == REACTOR_QUEUES_MAX ||
+        !vhost_queue_try_stop(queue->running, unthrottle, timeout_ns))
         return false;
     finish_stop(session, queue);
     queue->reactor = reactor;

@@ -58,8 +58,8 @@ struct vhost_session {
     struct inflight_area inflight;
     struct dirty_log log;
     struct session_iommu iommu;
-    uint64_t memory_settles; /* see struct queue_setup */
-    unsigned queue_count;    /* the front end has named no others */
+    uint64_t memory_grace_end; /* see struct queue_setup */
+    unsigned queue_count;      /* the front end has named no others */
     uint32_t running_entries;
     struct guest_memory memory;
     struct session_queue queues[VHOST_QUEUES_MAX];
@@ -88,7 +88,7 @@ void session_stop_queues(struct vhost_session *session);
 void session_start_queues(struct vhost_session *session);
 /* For a running queue. See vhost_queue_try_stop(). */
 bool session_move_queue(struct vhost_session *session, unsigned index, struct reactor *reactor,
-                        bool hurry, uint64_t timeout_ns);
+                        bool unthrottle, uint64_t timeout_ns);
 
 void session_set_features(struct vhost_session *session, uint64_t features);
 /* For a checked message about one queue. GET_VRING_BASE is turned into its reply. */

@@ -20,7 +20,7 @@
 #include "bdev/backends/file/stable.h"
 #include "bdev/backends/file/sysfs.h"
 
-__thread uint64_t backing_patience_ns = 300 * NS_PER_MS;
+__thread uint64_t backing_lock_timeout_ns = 300 * NS_PER_MS;
 
 static int check_reachable(const char *path, struct error *error)
 {
@@ -125,16 +125,17 @@ static bool is_told_to_stop(void)
            sigismember(&pending, SIGHUP);
 }
 
-static int open_patiently(struct backing *backing, enum backing_access access, struct error *error)
+static int open_with_retries(struct backing *backing, enum backing_access access,
+                             struct error *error)
 {
     uint64_t start = clock_ns(), waited;
     bool logged = false;
     int rc;
 
     while ((rc = open_and_lock(backing, access, error)) == -EBUSY &&
-           (waited = clock_ns() - start) < backing_patience_ns && !is_told_to_stop()) {
+           (waited = clock_ns() - start) < backing_lock_timeout_ns && !is_told_to_stop()) {
         if (!logged && waited > NS_PER_S) {
-            log_info("waiting up to %lu s: %s", (uint64_t)(backing_patience_ns / NS_PER_S),
+            log_info("waiting up to %lu s: %s", (uint64_t)(backing_lock_timeout_ns / NS_PER_S),
                      error->text);
             logged = true;
         }
@@ -268,7 +269,7 @@ int backing_open(struct backing *backing, const char *path, const char *identity
     char found[DEVICE_PATH_BYTES];
     int rc;
 
-    CONTROL_AWAY("its file to open");
+    CONTROL_UNLOCKED("its file to open");
     *backing = (struct backing){.fd = -1};
     if (identity && !has_identity(path, identity)) {
         if ((rc = identity_find(identity, found, error)) < 0)
@@ -280,7 +281,7 @@ int backing_open(struct backing *backing, const char *path, const char *identity
     if ((rc = check_reachable(path, error)) < 0)
         return rc;
     backing->path = whole_path(path);
-    if ((rc = open_patiently(backing, access, error)) == 0)
+    if ((rc = open_with_retries(backing, access, error)) == 0)
         rc = inspect(backing, error);
     if (rc == 0 && identity && !backing_has_identity(backing, identity))
         rc = fail(error, -ENODEV, "'%s' has changed while it was being opened", path);
@@ -291,7 +292,7 @@ int backing_open(struct backing *backing, const char *path, const char *identity
 
 void backing_close(struct backing *backing)
 {
-    CONTROL_AWAY("its file to close");
+    CONTROL_UNLOCKED("its file to close");
     close_fd(&backing->fd);
     free(backing->path);
     backing->path = NULL;
@@ -299,7 +300,7 @@ void backing_close(struct backing *backing)
 
 int backing_size(const struct backing *backing, uint64_t *bytes, struct error *error)
 {
-    CONTROL_AWAY("its file");
+    CONTROL_UNLOCKED("its file");
     off_t end = lseek(backing->fd, 0, SEEK_END);
 
     if (end < 0)

@@ -22,7 +22,7 @@ struct backing {
 };
 
 /* How long an open waits for a holder, which may be a dead daemon whose I/O is ending. */
-extern __thread uint64_t backing_patience_ns;
+extern __thread uint64_t backing_lock_timeout_ns;
 
 /* Locks it against other processes and bdevs, and refuses it while it is mounted. With an
  * `identity`, opens the device that has it, and `path` is only where to look first. */

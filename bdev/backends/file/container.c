@@ -67,7 +67,7 @@ static const char *look_for(const struct magic *magic, const char *data)
 /* What cannot be read is no container. The bdev's health will show that trouble. */
 static const char *recognise(const struct backing *backing, uint64_t size, char *buffer)
 {
-    CONTROL_AWAY("its file");
+    CONTROL_UNLOCKED("its file");
     uint64_t trailer = size - MIN(size, TRAILER_BYTES), start = align_down(trailer, UNIT_BYTES);
 
     /* The end of a store is some volume's data. */

@@ -157,7 +157,7 @@ free_file:
 
 static void finish_io(struct file_bdev *file)
 {
-    CONTROL_AWAY("its file's last flush");
+    CONTROL_UNLOCKED("its file's last flush");
     file_worker_stop(file);
     if (!file->bdev.read_only && fdatasync(file->backing.fd) < 0)
         log_error("bdev '%s': the last flush of '%s' failed: %s", file->bdev.name,

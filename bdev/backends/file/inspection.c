@@ -11,7 +11,7 @@
 
 #define PERIOD_NS (1500 * NS_PER_MS) /* every other round of the judging */
 /* A look that has not begun by then is behind ones that hang. */
-#define QUEUE_PATIENCE_NS (500 * NS_PER_MS)
+#define QUEUE_TIMEOUT_NS (500 * NS_PER_MS)
 #define STARTS_AT_ONCE 32
 #define ROOM_BYTES MIB
 
@@ -136,7 +136,7 @@ static void add_inspector(uint64_t now)
     static unsigned burst;
     pthread_t thread;
 
-    if (now > burst_ns + QUEUE_PATIENCE_NS) {
+    if (now > burst_ns + QUEUE_TIMEOUT_NS) {
         burst_ns = now;
         burst = 0;
     }
@@ -161,7 +161,7 @@ void inspection_report(struct inspection *inspection, uint64_t bytes, bool measu
         inspection->measure_room = measure_room;
         TAILQ_INSERT_TAIL(&queue, inspection, link);
         pthread_cond_signal(&queued);
-    } else if (inspection->state == QUEUED && age_ns > QUEUE_PATIENCE_NS) {
+    } else if (inspection->state == QUEUED && age_ns > QUEUE_TIMEOUT_NS) {
         add_inspector(now);
     } else if (inspection->state == LOOKED_AT && age_ns > BDEV_HUNG_S * NS_PER_S) {
         bdev_finding_raise(finding, BDEV_HUNG, "no_answer",

@@ -9,8 +9,8 @@
 #include "base/control.h"
 #include "bdev/backends/nbd/link.h"
 
-#define OPEN_PATIENCE_NS (LINK_PATIENCE_S * NS_PER_S + 500 * NS_PER_MS)
-#define STOP_PATIENCE_NS NS_PER_S
+#define OPEN_TIMEOUT_NS (LINK_TIMEOUT_S * NS_PER_S + 500 * NS_PER_MS)
+#define STOP_TIMEOUT_NS NS_PER_S
 
 _Static_assert(NBD_DISKS_MAX <= REMOTES_MAX / 2, "each disk is a remote, as each of Ceph's is");
 
@@ -112,11 +112,11 @@ static int start_worker(struct nbd_disk *disk, struct error *error)
 
 static int await_connection(struct nbd_disk *disk, struct error *error)
 {
-    CONTROL_AWAY("its NBD server");
+    CONTROL_UNLOCKED("its NBD server");
 
-    if (!event_wait_for(&disk->opened, OPEN_PATIENCE_NS))
+    if (!event_wait_for(&disk->opened, OPEN_TIMEOUT_NS))
         return fail(error, -ETIMEDOUT, "%.180s: its host's name was not found in %d s",
-                    disk->options.uri, LINK_PATIENCE_S);
+                    disk->options.uri, LINK_TIMEOUT_S);
     if (load_acquire(&disk->state) != DISK_FAILED)
         return 0;
 
@@ -171,7 +171,7 @@ bool bdev_nbd_has_threads(void)
 
 void bdev_nbd_stop(void)
 {
-    for (uint64_t end = clock_ns() + STOP_PATIENCE_NS; bdev_nbd_has_threads() && clock_ns() < end;)
+    for (uint64_t end = clock_ns() + STOP_TIMEOUT_NS; bdev_nbd_has_threads() && clock_ns() < end;)
         usleep(1000);
 }
 

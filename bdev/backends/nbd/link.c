@@ -36,7 +36,7 @@ void link_start(struct link *link, const char *uri)
 {
     struct nbd_handle *handle = nbd_create();
 
-    *link = (struct link){handle, clock_ns() + LINK_PATIENCE_S * NS_PER_S};
+    *link = (struct link){handle, clock_ns() + LINK_TIMEOUT_S * NS_PER_S};
     if (!handle || nbd_set_uri_allow_local_file(handle, true) < 0 ||
         nbd_set_full_info(handle, true) < 0 ||
         nbd_add_meta_context(handle, LIBNBD_CONTEXT_BASE_ALLOCATION) < 0 ||
@@ -84,7 +84,7 @@ void link_poll(struct link *link, int wake_fd, uint64_t deadline_ns)
         notify(link, fds[1].revents);
     if (link->handle && !link->is_up && !link->failure.code && clock_ns() >= link->deadline_ns)
         error_format(&link->failure, -ETIMEDOUT, "the server has not answered in %d s",
-                     LINK_PATIENCE_S);
+                     LINK_TIMEOUT_S);
 }
 
 /* So that a host which vanishes ends the connection. A Unix socket refuses these, and needs none.

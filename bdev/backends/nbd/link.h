@@ -5,7 +5,7 @@
 
 #include "bdev/backends/nbd.h"
 
-#define LINK_PATIENCE_S 5
+#define LINK_TIMEOUT_S 5
 
 struct link {
     struct nbd_handle *handle; /* NULL when there is no connection */

@@ -7,7 +7,7 @@
 #define ASKED_BYTES GIB
 /* How much counts as data when the server cannot be asked. It may be back for the rest. */
 #define UNKNOWN_BYTES (16 * MIB)
-#define PATIENCE_NS (5 * NS_PER_S)
+#define TIMEOUT_NS (5 * NS_PER_S)
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): libnbd sets the type */
 static int on_extents(void *argument, const char *context, uint64_t offset, uint32_t *entries,
@@ -51,7 +51,7 @@ static void ask(struct block_status *status, struct question *question, struct l
 {
     status->asked = question;
     status->reply = (struct bdev_extent){0};
-    status->deadline_ns = clock_ns() + PATIENCE_NS;
+    status->deadline_ns = clock_ns() + TIMEOUT_NS;
     status->in_flight = true;
     if (nbd_aio_block_status(link->handle, MIN(question->extent->length, ASKED_BYTES),
                              question->offset, (nbd_extent_callback){on_extents, status},

@@ -163,15 +163,15 @@ static uint64_t flush_if_idle(struct worker *worker)
 static uint64_t give_up_if_silent(struct worker *worker)
 {
     const struct remote_slot *oldest = TAILQ_FIRST(&worker->under_way);
-    uint32_t patience_ms = worker->disk->options.give_up_ms;
+    uint32_t give_up_ms = worker->disk->options.give_up_ms;
 
-    if (!oldest || !patience_ms)
+    if (!oldest || !give_up_ms)
         return NEVER;
 
-    uint64_t due = command_of(oldest)->sent_ns + patience_ms * NS_PER_MS;
+    uint64_t due = command_of(oldest)->sent_ns + give_up_ms * NS_PER_MS;
     if (clock_ns() >= due)
         error_format(&worker->link.failure, -ETIMEDOUT, "the server has not answered in %u ms",
-                     patience_ms);
+                     give_up_ms);
     return due;
 }
 
@@ -229,7 +229,7 @@ static void lose_link(struct worker *worker)
     set_state(disk, state);
 }
 
-static void tend_link(struct worker *worker)
+static void maintain_link(struct worker *worker)
 {
     struct nbd_disk *disk = worker->disk;
     struct link *link = &worker->link;
@@ -262,7 +262,7 @@ static uint64_t step(struct worker *worker)
     uint64_t due = NEVER;
 
     advance(worker);
-    tend_link(worker);
+    maintain_link(worker);
     for (struct mail *mail = mailbox_take(&disk->remote.posted); mail; mail = mail->next)
         add_pending(worker, container_of(mail, struct remote_slot, message.mail));
     if (link->is_up)

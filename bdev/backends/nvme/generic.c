@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #include "base/control.h"
-#include "base/ties.h"
+#include "base/fd_deps.h"
 #include "bdev/backends/file/fabrics.h"
 #include "nvme/core/status.h"
 
@@ -36,7 +36,7 @@ int generic_identify(struct generic_device *device, struct nvme_geometry *geomet
 {
     struct nvme_identifier source = {identify, device, device->path};
 
-    CONTROL_AWAY("its drive");
+    CONTROL_UNLOCKED("its drive");
     int nsid = ioctl(device->fd, NVME_IOCTL_ID), rc = 0;
 
     if (nsid < 0 && errno == EWOULDBLOCK)
@@ -51,7 +51,7 @@ int generic_identify(struct generic_device *device, struct nvme_geometry *geomet
 
 int generic_flush(const struct generic_device *device, struct error *error)
 {
-    CONTROL_AWAY("its drive's last flush");
+    CONTROL_UNLOCKED("its drive's last flush");
     struct nvme_passthru_cmd command = {NVME_FLUSH, .nsid = device->geometry.nsid};
     int status = ioctl(device->fd, NVME_IOCTL_IO_CMD, &command);
 
@@ -185,8 +185,8 @@ static int claim(struct generic_device *device, bool read_only, struct error *er
                       read_only ? BACKING_READ_ONLY : BACKING_EXCLUSIVE, error);
     /* Commands hold only the generic device open, and a successor may open only the other. */
     if (rc == 0) {
-        tie_add(device->path, TIE_AWAITED, device->fd);
-        tie_add(device->path, TIE_KEPT, device->block.fd);
+        fd_dep_add(device->path, FD_DEP_AWAITED, device->fd);
+        fd_dep_add(device->path, FD_DEP_KEPT, device->block.fd);
     }
     return rc;
 }
@@ -224,7 +224,7 @@ int generic_open(struct generic_device *device, const char *path, const char *id
 {
     char found[DEVICE_PATH_BYTES];
 
-    CONTROL_AWAY("its drive to open");
+    CONTROL_UNLOCKED("its drive to open");
     if (identity && !has_identity(path, identity)) {
         if (find_generic(identity, found, error) < 0)
             return fail(error, error->code, "'%s' is gone, or is now another drive: %s", path,
@@ -244,9 +244,9 @@ int generic_open(struct generic_device *device, const char *path, const char *id
 
 void generic_close(struct generic_device *device)
 {
-    CONTROL_AWAY("its drive to close");
-    tie_remove(device->path, TIE_KEPT, device->block.fd);
-    tie_remove(device->path, TIE_AWAITED, device->fd);
+    CONTROL_UNLOCKED("its drive to close");
+    fd_dep_remove(device->path, FD_DEP_KEPT, device->block.fd);
+    fd_dep_remove(device->path, FD_DEP_AWAITED, device->fd);
     backing_close(&device->block);
     close_fd(&device->fd);
     close_fd(&device->presence_fd);

@@ -139,13 +139,13 @@ static int check_sighting(const struct drive_search *search, const struct sighti
 static int start_controller(struct nvme_device *device, unsigned quirks, void (*changed)(void),
                             struct nvme_controller **opened, struct error *error)
 {
-    CONTROL_AWAY("the drive to start");
+    CONTROL_UNLOCKED("the drive to start");
     return nvme_controller_open(device, quirks, changed, opened, error);
 }
 
 static void close_controller(struct nvme_controller *controller)
 {
-    CONTROL_AWAY("the drive to shut down");
+    CONTROL_UNLOCKED("the drive to shut down");
     nvme_controller_close(controller);
 }
 

@@ -3,8 +3,8 @@
 
 #include "base/control.h"
 #include "base/dma.h"
+#include "base/fd_deps.h"
 #include "base/log.h"
-#include "base/ties.h"
 #include "bdev/backends/nvme/channel.h"
 
 const struct bdev_ops bdev_nvme_ops = {"nvme", "NVMe disk", nvme_channel_submit, nvme_bdev_destroy};
@@ -17,7 +17,7 @@ static void init_bdev(struct nvme_bdev *nvme)
                         nvme_max_transfer_bytes(controller), controller->device->numa_node);
     nvme->channels = nvme->drive->channels;
     nvme->disk.bdev.ops = &bdev_nvme_ops;
-    nvme->disk.bdev.awaited_fd = TIE_PROCESS;
+    nvme->disk.bdev.awaited_fd = FD_DEP_PROCESS;
 }
 
 static bool is_removed(const struct nvme_drive *drive)
@@ -27,7 +27,7 @@ static bool is_removed(const struct nvme_drive *drive)
 
 static int reset(struct nvme_drive *drive, struct error *error)
 {
-    CONTROL_AWAY("the drive to reset");
+    CONTROL_UNLOCKED("the drive to reset");
     return nvme_controller_reset(drive->controller, error);
 }
 
@@ -37,7 +37,7 @@ static void close_drive(struct nvme_drive *drive)
         nvme_channels_stop(drive->channels);
     if (drive->options.pin_guest_memory)
         dma_pinning_end();
-    CONTROL_AWAY("the drive to shut down");
+    CONTROL_UNLOCKED("the drive to shut down");
     nvme_controller_close(drive->controller);
 }
 

@@ -54,14 +54,14 @@ static bool is_removed(const struct nvme_drive *drive)
 
 static int reset(struct nvme_drive *drive, struct error *error)
 {
-    CONTROL_AWAY("its NVMe/TCP target");
+    CONTROL_UNLOCKED("its NVMe/TCP target");
     return nvme_tcp_controller_reset(drive->tcp, error);
 }
 
 static void close_drive(struct nvme_drive *drive)
 {
     nvme_tcp_channels_stop(drive->tcp_channels);
-    CONTROL_AWAY("its NVMe/TCP target");
+    CONTROL_UNLOCKED("its NVMe/TCP target");
     nvme_tcp_controller_close(drive->tcp);
 }
 
@@ -104,7 +104,7 @@ static bool gives_up(void *context)
 static int open_controller(struct nvme_tcp_attachment *attachment,
                            struct nvme_tcp_controller **opened, struct error *error)
 {
-    CONTROL_AWAY("its NVMe/TCP target");
+    CONTROL_UNLOCKED("its NVMe/TCP target");
     return nvme_tcp_controller_open(
         &(struct nvme_tcp_opening){attachment->settings, attachment->paths, attachment->path_count,
                                    nvme_tcp_channel_done, nvme_drive_on_change, check_expected,

@@ -9,9 +9,9 @@
 #include "base/log.h"
 
 #define POLL_NS (5 * NS_PER_MS)
-#define CLOSE_PATIENCE_NS (5 * NS_PER_S)
+#define CLOSE_TIMEOUT_NS (5 * NS_PER_S)
 /* Short, since local disks wait for the next daemon meanwhile, and that will fence us anyway. */
-#define STOP_PATIENCE_NS (2 * NS_PER_S)
+#define STOP_TIMEOUT_NS (2 * NS_PER_S)
 
 _Static_assert(RBD_DISKS_MAX <= REMOTES_MAX, "each disk is a remote");
 
@@ -86,11 +86,11 @@ int bdev_rbd_poll(struct rbd_disk *disk, struct error *error)
 
     if (state != DISK_OPENING)
         return state == DISK_FAILED ? fail_about(disk, &disk->failure, error) : 0;
-    if (clock_ns() - disk->opened_ns < RBD_PATIENCE_S * NS_PER_S)
+    if (clock_ns() - disk->opened_ns < RBD_TIMEOUT_S * NS_PER_S)
         error_format(&cause, -EINPROGRESS, "it is being opened");
     else
         error_format(&cause, -ETIMEDOUT, "it is still waiting for %s after %d s; see 'ceph status'",
-                     load_relaxed(&disk->image.stage), RBD_PATIENCE_S);
+                     load_relaxed(&disk->image.stage), RBD_TIMEOUT_S);
     return fail_about(disk, &cause, error);
 }
 
@@ -175,7 +175,7 @@ static int ask_resize(struct rbd_disk *disk, uint64_t bytes, struct error *error
 static int await_resize(struct rbd_disk *disk, uint64_t *bytes, rbd_wait_fn *wait,
                         struct error *error)
 {
-    uint64_t deadline = clock_ns() + RBD_PATIENCE_S * NS_PER_S;
+    uint64_t deadline = clock_ns() + RBD_TIMEOUT_S * NS_PER_S;
     enum resize_state state;
 
     for (bool waiting = true; waiting;) {
@@ -196,8 +196,7 @@ static int await_resize(struct rbd_disk *disk, uint64_t *bytes, rbd_wait_fn *wai
     if (state == RESIZE_DONE)
         return error->code;
     return fail(error, -ETIMEDOUT, "the cluster has not answered in %d s, and %s; call again later",
-                RBD_PATIENCE_S,
-                state == RESIZE_RUNNING ? "may yet grow it" : "nothing has changed");
+                RBD_TIMEOUT_S, state == RESIZE_RUNNING ? "may yet grow it" : "nothing has changed");
 }
 
 int bdev_rbd_resize(struct bdev *bdev, uint64_t bytes, rbd_wait_fn *wait, struct error *error)
@@ -228,7 +227,7 @@ struct rbd_disk *bdev_rbd_hold(struct bdev *bdev)
 
 void bdev_rbd_await_close(struct rbd_disk *disk, rbd_wait_fn *wait)
 {
-    uint64_t deadline = clock_ns() + CLOSE_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + CLOSE_TIMEOUT_NS;
 
     while (load_acquire(&disk->state) != DISK_CLOSED && clock_ns() < deadline &&
            bdev_rbd_pause(wait))
@@ -253,7 +252,7 @@ bool bdev_rbd_has_threads(void)
 
 void bdev_rbd_stop(void)
 {
-    uint64_t deadline = clock_ns() + STOP_PATIENCE_NS;
+    uint64_t deadline = clock_ns() + STOP_TIMEOUT_NS;
 
     while (bdev_rbd_has_threads() && clock_ns() < deadline)
         usleep(POLL_NS / NS_PER_US);

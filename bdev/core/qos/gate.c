@@ -166,7 +166,7 @@ static void gate_submit(struct gate *gate, struct bdev *target, struct bdev_io *
     if (unlikely(io->op == BDEV_FLUSH || (io->flags & BDEV_INTERNAL))) {
         go_on(target, gate->bdev, io);
     } else if (likely(!gate->waiting[direction].first && has_credit(gate, direction)) ||
-               is_hurried(io)) {
+               is_unthrottled(io)) {
         if (charge(gate, io))
             advance(gate);
         go_on(target, gate->bdev, io);
@@ -182,7 +182,7 @@ static void gate_submit(struct gate *gate, struct bdev *target, struct bdev_io *
     }
 }
 
-COLD void gate_settle(struct gate *gate, const struct bdev_io *io)
+COLD void gate_charge_zeros(struct gate *gate, const struct bdev_io *io)
 {
     /* A bdev under a volume sees only pieces, and cannot tell which of them was paid for. */
     uint64_t paid = io->length > DISCARD_CHARGE_MAX ? DISCARD_CHARGE_MAX : 0;
@@ -206,7 +206,7 @@ static uint64_t ticks_to_pay(const struct gate *gate)
 }
 
 /* Returns whether there were any. */
-static bool release_hurried(struct gate *gate)
+static bool release_unthrottled(struct gate *gate)
 {
     bool found = false;
 
@@ -215,7 +215,7 @@ static bool release_hurried(struct gate *gate)
 
         gate->waiting[direction] = (struct bdev_io_list){0};
         for (struct bdev_io *io; (io = bdev_io_list_pop(&all));)
-            if (is_hurried(io)) {
+            if (is_unthrottled(io)) {
                 found = true;
                 release(gate, io);
             } else {
@@ -225,7 +225,7 @@ static bool release_hurried(struct gate *gate)
     return found;
 }
 
-uint64_t bdev_qos_hurry(void)
+uint64_t bdev_qos_unthrottle(void)
 {
     uint64_t paid = 0;
     LIST_HEAD(, gate) pending = {0};
@@ -239,11 +239,11 @@ uint64_t bdev_qos_hurry(void)
     while ((gate = LIST_FIRST(&pending))) {
         LIST_REMOVE(gate, link);
         gate->listed = false;
-        if (release_hurried(gate))
+        if (release_unthrottled(gate))
             paid = MAX(paid, reactor_self->now + ticks_to_pay(gate));
         advance(gate);
     }
-    share_hurry();
+    share_unthrottle();
     return paid;
 }
 

@@ -11,6 +11,6 @@
  */
 void gates_pass(struct bdev *bdev, const struct bdev *next, struct bdev_io *io);
 /* For a request with BDEV_PART_PAID that is back at the gate's bdev. Charges the zeros written. */
-void gate_settle(struct gate *gate, const struct bdev_io *io);
+void gate_charge_zeros(struct gate *gate, const struct bdev_io *io);
 /* Takes on the buckets that the bdev and its group now have. The argument is the bdev. */
 void gate_rewire(void *bdev);

@@ -37,7 +37,7 @@ struct bdev_qos {
     struct gate gates[]; /* one for each reactor */
 };
 
-static inline bool is_hurried(const struct bdev_io *io)
+static inline bool is_unthrottled(const struct bdev_io *io)
 {
-    return io->hurry && *io->hurry;
+    return io->unthrottle && *io->unthrottle;
 }

@@ -207,7 +207,7 @@ bool share_admit(struct bdev *bdev, struct bdev_io *io)
         return true;
     if (unlikely(reactor_self->now >= flow->period_end))
         report(flow);
-    if (unlikely(flow->waiting.first || !has_room(flow)) && !is_hurried(io)) {
+    if (unlikely(flow->waiting.first || !has_room(flow)) && !is_unthrottled(io)) {
         hold(flow, io);
         return false;
     }
@@ -216,7 +216,7 @@ bool share_admit(struct bdev *bdev, struct bdev_io *io)
     return true;
 }
 
-void share_hurry(void)
+void share_unthrottle(void)
 {
     for (struct share_flow *flow = LIST_FIRST(&flows_with_waiting[reactor_self->index]), *next;
          flow; flow = next) {
@@ -225,7 +225,7 @@ void share_hurry(void)
         next = LIST_NEXT(flow, link);
         flow->waiting = (struct bdev_io_list){0};
         for (struct bdev_io *io; (io = bdev_io_list_pop(&all));)
-            if (is_hurried(io))
+            if (is_unthrottled(io))
                 release(flow, io);
             else
                 bdev_io_list_push(&flow->waiting, io);

@@ -26,5 +26,5 @@ void share_detach(struct bdev *bdev);
  * go on. Otherwise it is passed to the bdev later.
  */
 bool share_admit(struct bdev *bdev, struct bdev_io *io);
-/* Lets pass all waiting requests whose `hurry` is true. */
-void share_hurry(void);
+/* Lets pass all waiting requests whose `unthrottle` is true. */
+void share_unthrottle(void);

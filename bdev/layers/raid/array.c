@@ -160,7 +160,7 @@ int raid_create(const char *name, const struct raid_settings *settings, const ch
 
 static void note_stop(const struct raid *raid, uint64_t generation)
 {
-    CONTROL_AWAY("the state folder");
+    CONTROL_UNLOCKED("the state folder");
 
     if (raid_witness.note && !uuid_is_null(raid->settings.id))
         raid_witness.note(raid->settings.id, generation);
@@ -262,7 +262,7 @@ static void retire_dropped(struct raid *raid)
  * The name of a leg that was absent at the start need not be in that member's slot. But once every
  * name has an active leg, no other member can come back, and none need keep regions dirty.
  */
-static void forget_strays(struct raid *raid)
+static void forget_absent_members(struct raid *raid)
 {
     struct mirror *mirror = mirror_of(raid->bdev);
     struct raid_super super = ledger_super(mirror);
@@ -383,7 +383,7 @@ int raid_add_leg(struct raid *raid, struct bdev *bdev, bool overwrite, struct er
         return fail(error, rc, "cannot write the superblocks of mirror '%s'", raid->name);
     rc = is_back ? readmit(raid, slot, bdev, overwrite, error)
                  : admit(raid, slot, bdev, overwrite, error);
-    forget_strays(raid);
+    forget_absent_members(raid);
     return rc ?: raid_start_job(raid, error);
 }
 
@@ -402,7 +402,7 @@ int raid_remove_leg(struct raid *raid, unsigned slot, struct error *error)
         return fail(error, rc, "cannot write the superblocks of mirror '%s'", raid->name);
     leg_release(raid, slot);
     raid->slots[slot] = (struct raid_slot){0};
-    forget_strays(raid);
+    forget_absent_members(raid);
     return 0;
 }
 
@@ -412,7 +412,7 @@ static bool is_worth_rereading(const struct raid_slot *slot)
            slot->leg->label.kind == LABEL_UNREADABLE && leg_is_idle(slot->leg);
 }
 
-bool raid_needs_tending(const struct raid *raid)
+bool raid_needs_maintenance(const struct raid *raid)
 {
     for (unsigned i = 0; i < RAID_LEGS_MAX; i++) {
         const struct raid_slot *slot = &raid->slots[i];
@@ -423,11 +423,11 @@ bool raid_needs_tending(const struct raid *raid)
     }
     if (raid->bdev)
         return !raid->paused && raid_has_work(raid);
-    return raid->has_news || (raid->waiting_since_ns && raid_patience_is_over(raid)) ||
+    return raid->has_news || (raid->waiting_since_ns && raid_wait_has_expired(raid)) ||
            error_is(&raid->why, "state_unwritable");
 }
 
-void raid_tend(struct raid *raid)
+void raid_maintain(struct raid *raid)
 {
     struct error error, before = raid->why;
 
@@ -437,7 +437,7 @@ void raid_tend(struct raid *raid)
             leg_release(raid, i);
     raid_gather(raid, &error);
     if (!raid->bdev) {
-        if (raid_patience_is_over(raid))
+        if (raid_wait_has_expired(raid))
             raid->waiting_since_ns = 0;
         if (raid_assemble(raid, (struct raid_decision){0}) < 0 && !raid->waiting_since_ns &&
             (!raid->has_been_told || strcmp(before.text, raid->why.text) != 0)) {

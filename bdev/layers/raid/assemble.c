@@ -12,7 +12,7 @@
 #include "bdev/layers/raid/mirror.h"
 
 /* Legs appear one by one at a start, and a mirror that starts without one has to catch it up. */
-#define PATIENCE_NS (3 * NS_PER_S)
+#define TIMEOUT_NS (3 * NS_PER_S)
 
 #define foreach_present(raid, index, each)                                                         \
     for (unsigned(index) = 0; (index) < RAID_LEGS_MAX; (index)++)                                  \
@@ -56,7 +56,7 @@ static bool reads_as_zeros(struct bdev *bdev, uint64_t offset, uint64_t end)
 {
     struct bdev_extent extent;
 
-    CONTROL_AWAY("its storage");
+    CONTROL_UNLOCKED("its storage");
     for (; offset < end; offset += extent.length)
         if (bdev_extent(bdev, NULL, offset, end - offset, &extent) < 0 ||
             !(extent.flags & BDEV_EXTENT_ZEROS))
@@ -235,21 +235,21 @@ static uint64_t seat_members(struct raid *raid, const struct raid_super *head, b
     return seated;
 }
 
-bool raid_patience_is_over(const struct raid *raid)
+bool raid_wait_has_expired(const struct raid *raid)
 {
-    return reactor_self || clock_ns() >= raid->waiting_since_ns + PATIENCE_NS;
+    return reactor_self || clock_ns() >= raid->waiting_since_ns + TIMEOUT_NS;
 }
 
 static uint64_t recall(const struct raid_super *super)
 {
-    CONTROL_AWAY("the state folder");
+    CONTROL_UNLOCKED("the state folder");
 
     return raid_witness.recall ? raid_witness.recall(super->id) : 0;
 }
 
 static int dismiss_witness(struct raid *raid, const struct raid_super *super)
 {
-    CONTROL_AWAY("the state folder");
+    CONTROL_UNLOCKED("the state folder");
 
     return raid_witness.note ? raid_witness.note(super->id, 0) : 0;
 }
@@ -275,7 +275,7 @@ static int plan_mirror(struct raid *raid, struct plan *plan, unsigned seated,
                     "bdev '%s' was being rebuilt, and holds only a part of the mirror's data",
                     decision.from->name);
     if (!decision.from && in_sync != super->in_sync &&
-        !(in_sync && raid_patience_is_over(raid) && recall(super) == super->generation))
+        !(in_sync && raid_wait_has_expired(raid) && recall(super) == super->generation))
         return explain_absence(raid, decision.adopt,
                                "a leg that may hold newer data than the others is absent");
 
@@ -322,7 +322,7 @@ static int write_stripe_supers(struct raid *raid, const struct raid_super *super
     int rc = 0;
 
     ASSERT(pages);
-    CONTROL_AWAY("its legs");
+    CONTROL_UNLOCKED("its legs");
     for (unsigned i = 0; rc == 0 && i < super->leg_count; i++) {
         raid_put_super(pages, *super, i, host_id(buffer));
         rc = bdev_io_wait(raid->slots[i].leg->user.bdev, BDEV_WRITE, BDEV_FUA, 0, bytes, pages);

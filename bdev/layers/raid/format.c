@@ -140,7 +140,7 @@ void raid_label_parse(struct raid_label *label, const char *pages, const struct 
 
 int raid_label_erase(struct bdev *bdev, struct error *error)
 {
-    CONTROL_AWAY("its storage");
+    CONTROL_UNLOCKED("its storage");
     int rc = bdev_io_wait(bdev, BDEV_WRITE_ZEROES, BDEV_FUA, 0, raid_label_bytes(bdev), NULL);
 
     return rc < 0 ? fail(error, rc, "cannot write to bdev '%s'", bdev->name) : 0;

@@ -48,7 +48,7 @@ int raid_gather(struct raid *raid, struct error *error);
 /* Fills raid->why on failure, whose code is -EAGAIN if the array is merely waiting. */
 int raid_assemble(struct raid *raid, struct raid_decision decision);
 /* Whether it has waited for its legs long enough to start on the word of the witness. */
-bool raid_patience_is_over(const struct raid *raid);
+bool raid_wait_has_expired(const struct raid *raid);
 /* Removes its bdev, and releases its legs. Returns a mirror's generation if it stopped cleanly. */
 uint64_t raid_stop(struct raid *raid);
 

@@ -398,7 +398,7 @@ static void wake(struct ledger_wait *wait)
 
 static int carry_out(struct mirror *mirror, void (*step)(void *), struct order *order)
 {
-    CONTROL_AWAY("its legs");
+    CONTROL_UNLOCKED("its legs");
 
     order->wait = (struct ledger_wait){.mirror = mirror, -1, .done = wake};
     order->done = (struct event){0};

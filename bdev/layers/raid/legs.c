@@ -39,7 +39,7 @@ static void submit(void *argument)
 /* Says whether the request has succeeded in time. */
 static bool ask(struct label_read *read, struct bdev_io io, uint64_t timeout_ns)
 {
-    CONTROL_AWAY("its storage");
+    CONTROL_UNLOCKED("its storage");
 
     read->io = io;
     read->io.flags = BDEV_INTERNAL;
@@ -153,7 +153,7 @@ bool leg_retire(struct raid *raid, unsigned slot, const char *why)
 /* The bdev keeps the buffers of its requests, so this has no deadline. */
 static void await_idle(const struct raid_leg *leg)
 {
-    CONTROL_AWAY("its storage");
+    CONTROL_UNLOCKED("its storage");
 
     while (!leg_is_idle(leg))
         if (reactor_self)

@@ -45,7 +45,7 @@ struct mirror_request {
 _Static_assert(sizeof(struct mirror_request) <= HEADER_BYTES, "the buffer follows the header");
 
 /* In the parent's scratch. */
-struct errand {
+struct parent_state {
     struct mirror *mirror;
     bool is_inside;
     unsigned tried; /* legs on which a read has failed */
@@ -212,7 +212,7 @@ static void end_read(struct mirror_request *request)
         complete(request, request->status);
         return;
     }
-    bdev_io_scratch(io, struct errand)->status = request->status;
+    bdev_io_scratch(io, struct parent_state)->status = request->status;
     release(request);
     dispatch(io);
 }
@@ -427,11 +427,11 @@ static void start_write(struct mirror_request *request)
 static void start_read(struct mirror_request *request)
 {
     struct mirror *mirror = request->mirror;
-    struct errand *errand = bdev_io_scratch(request->parent, struct errand);
-    bool is_settled = !load_acquire(&mirror->unsynced[region_of(mirror, request->parent->offset)]);
-    unsigned legs = mirror_in_sync(mirror) & ~errand->tried, best = 0, least = UINT32_MAX;
+    struct parent_state *state = bdev_io_scratch(request->parent, struct parent_state);
+    bool is_synced = !load_acquire(&mirror->unsynced[region_of(mirror, request->parent->offset)]);
+    unsigned legs = mirror_in_sync(mirror) & ~state->tried, best = 0, least = UINT32_MAX;
 
-    foreach_leg (index, is_settled ? legs : legs & -legs) {
+    foreach_leg (index, is_synced ? legs : legs & -legs) {
         unsigned count = load_acquire(&mirror->legs[index])->in_flight[reactor_self->index].count;
 
         if (count < least) {
@@ -439,11 +439,11 @@ static void start_read(struct mirror_request *request)
             best = BIT(index);
         }
     }
-    errand->tried |= best;
+    state->tried |= best;
     if (likely(best))
         issue(request, best);
     else
-        complete(request, errand->status);
+        complete(request, state->status);
 }
 
 /* What was read from a leg that has been dropped since may be stale. */
@@ -464,13 +464,13 @@ static void start_inside(struct mirror_request *request)
 
 static void start(struct bdev_pool *pool, struct bdev_io *io, void *slot)
 {
-    const struct errand *errand = bdev_io_scratch(io, struct errand);
+    const struct parent_state *state = bdev_io_scratch(io, struct parent_state);
     struct mirror_request *request = slot;
 
     request->parent = io;
-    request->mirror = errand->mirror;
+    request->mirror = state->mirror;
     request->pool = pool;
-    request->is_inside = errand->is_inside;
+    request->is_inside = state->is_inside;
     request->is_aside = false;
     request->out = request->awaited = request->age = 0;
     request->status = 0;
@@ -490,7 +490,7 @@ static void start(struct bdev_pool *pool, struct bdev_io *io, void *slot)
 
 static void dispatch(struct bdev_io *io)
 {
-    struct mirror *mirror = bdev_io_scratch(io, struct errand)->mirror;
+    struct mirror *mirror = bdev_io_scratch(io, struct parent_state)->mirror;
     struct bdev_pool *pool =
         io->op <= BDEV_WRITE && io->length > SMALL_BYTES ? &mirror->large : &mirror->small;
     void *slot = bdev_pool_take(pool, io);
@@ -501,15 +501,15 @@ static void dispatch(struct bdev_io *io)
 
 void mirror_submit(struct bdev *bdev, struct bdev_io *io)
 {
-    *bdev_io_scratch(io, struct errand) = (struct errand){mirror_of(bdev)};
+    *bdev_io_scratch(io, struct parent_state) = (struct parent_state){mirror_of(bdev)};
     dispatch(io);
 }
 
 void mirror_submit_inside(struct bdev *bdev, struct bdev_io *io)
 {
     ASSERT(io->op > BDEV_WRITE || io->length <= MIRROR_TRANSFER_BYTES);
-    *bdev_io_scratch(io, struct errand) =
-        (struct errand){container_of(bdev, struct mirror, inside), true};
+    *bdev_io_scratch(io, struct parent_state) =
+        (struct parent_state){container_of(bdev, struct mirror, inside), true};
     dispatch(io);
 }
 

@@ -29,7 +29,7 @@ QUIET_SECONDS = 2.2
 SPARSE_SPARE_BYTES = 16 * GIB
 LARGE_STORE_BYTES, LARGE_STORE_VOLUMES, PERCENT_FULL = 8 * TIB, 1000, 95
 # What is written just before the kill.
-UNSETTLED_MIB = 60
+REPLAY_MIB = 60
 SNAPSHOTS, SCATTERED_WRITES = 1000, 512
 
 
@@ -69,7 +69,7 @@ class _Disk:
         cpu = self.session.cpus(1)[1][0]
         self.session.perf.fill("vhost", cpu, mib * MIB, *self.target.sockets(1))
 
-    def settle(self) -> int:
+    def wait_idle(self) -> int:
         """Wait until the target writes no more. Returns all the bytes that it has written."""
         before = -1
         while (written := host.written_bytes(self.target.process.pid)) != before:
@@ -83,7 +83,7 @@ class _Disk:
         sample = self.load(workload, f"--count={count}", f"--seed={seed}")
         self.load(Workload(depth=1), "--flush-percent=100", "--count=1")
         time.sleep(QUIET_SECONDS)
-        written = self.settle() - before
+        written = self.wait_idle() - before
         sample.figures["written_per_byte"] = written / (count * workload.block_bytes)
         return sample
 
@@ -125,7 +125,7 @@ class _Pool(_Disk):
         while (blocks := path.stat().st_blocks) != before:
             before = blocks
             time.sleep(QUIET_SECONDS / 4)
-        self.settle()
+        self.wait_idle()
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -208,7 +208,7 @@ def streamed(session: Session, program: str, *, new: bool, sparse: bool) -> Iter
             pool.serve(pool.add("volume", mib))
             pool.fill(mib)
             time.sleep(QUIET_SECONDS)
-            pool.settle()
+            pool.wait_idle()
 
         def run(workload: Workload) -> Sample:
             with pool.awake():
@@ -268,8 +268,8 @@ def reopened(session: Session, program: str, *, partly: bool) -> Iterator[Runner
     mib = LARGE_STORE_BYTES // MIB * PERCENT_FULL // 100 // volumes // run_clusters * run_clusters
 
     def write_and_kill(pool: _Pool) -> None:
-        pool.serve(pool.add("last", UNSETTLED_MIB))
-        pool.fill(UNSETTLED_MIB)
+        pool.serve(pool.add("last", REPLAY_MIB))
+        pool.fill(REPLAY_MIB)
         pool.target.process.kill()
         pool.target.process.wait()
 
@@ -291,7 +291,7 @@ def reopened(session: Session, program: str, *, partly: bool) -> Iterator[Runner
                 found = [
                     v["num_written_clusters"] for v in pool.target.client.bdev_lvol_get_lvols()
                 ]
-                if found != [mib] * volumes + [UNSETTLED_MIB]:
+                if found != [mib] * volumes + [REPLAY_MIB]:
                     raise pool.target.failure("the store did not open with all its clusters")
                 pool.target.client.bdev_lvol_delete("pool/last")
                 write_and_kill(pool)

@@ -69,7 +69,7 @@ def _conclusion(now: Findings, was_repaired: bool) -> str:
     if _is_whole(now):
         return f"{name} {'was repaired, and ' * was_repaired}is whole; volumes: {now['volumes']}"
     if not was_repaired:
-        return f"{name} is not whole; --repair mends what can be known"
+        return f"{name} is not whole; --repair fixes what can be known"
     return (
         f"{name} was repaired, but these may have lost data: {', '.join(now['damaged_volumes'])}. "
         "Roll them back, restore or delete them, or accept the loss with --repair --guess"
@@ -78,7 +78,7 @@ def _conclusion(now: Findings, was_repaired: bool) -> str:
 
 @click.command()
 @named("where", "store", "STORE|BDEV|PATH")
-@click.option("--repair", is_flag=True, help="Mend what can be known, and free leaked clusters.")
+@click.option("--repair", is_flag=True, help="Fix what can be known, and free leaked clusters.")
 @click.option(
     "--guess",
     is_flag=True,

@@ -8,7 +8,7 @@ from ringway.commands._output import echo
 from ringway.results import Controller, served_by
 
 #: A front end answers the notice by reading the new size, which takes it a moment.
-PATIENCE = 2.0
+TIMEOUT = 2.0
 _POLL = 0.02
 _VIRTIO_SCSI_F_CHANGE = 1 << 2
 
@@ -31,7 +31,7 @@ def _untold(disk: Controller) -> Iterator[str]:
 
 def report_untold(client: Client, bdev: str) -> list[str]:
     """Warns of each disk whose guest does not know the bdev's size, and returns their names."""
-    name, deadline = client.bdev_get_bdevs(bdev)[0]["name"], time.monotonic() + PATIENCE
+    name, deadline = client.bdev_get_bdevs(bdev)[0]["name"], time.monotonic() + TIMEOUT
     while True:
         disks = [disk for disk in client.vhost_get_controllers() if name in served_by(disk)]
         may_answer = any(

@@ -88,11 +88,11 @@ def transits(client: Client, as_json: bool) -> None:
 @destroy_option
 @force_option
 @click.pass_obj
-def settle(client: Client, /, name: str, keep: bool, discard: bool, **flags: bool) -> None:
+def resolve(client: Client, /, name: str, keep: bool, discard: bool, **flags: bool) -> None:
     """Decide a move whose other side is lost for good.
 
-    A move settles by itself once both stores are open, and a migration with
-    `ringway migrate --settle`. Use this only where that cannot be done: the other side may have
+    A move resolves by itself once both stores are open, and a migration with
+    `ringway migrate --resolve`. Use this only where that cannot be done: the other side may have
     newer data, and must never be used again after --keep.
     """
     if keep == discard:
@@ -102,5 +102,5 @@ def settle(client: Client, /, name: str, keep: bool, discard: bool, **flags: boo
         raise RefusedError(f"'{name}' is not in transit; `ringway volume transits` lists what is")
     loss = f"whatever only the other side of {name} has" if keep else f"this side of {name}"
     confirm_destruction(loss, flags["destroy_data"])
-    client.bdev_lvol_settle(transit, keep=keep, force=flags["force"] or None)
+    client.bdev_lvol_resolve_transit(transit, keep=keep, force=flags["force"] or None)
     report(f"{name} is an ordinary volume." if keep else f"Deleted {name}.")

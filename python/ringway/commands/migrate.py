@@ -17,9 +17,9 @@ from ringway.commands import _jobs
 from ringway.commands._output import echo
 from ringway.connection import SERVICE_SOCKET
 from ringway.errors import RingwayError
-from ringway.migration.journey import Journey
 from ringway.migration.link import Peer
 from ringway.migration.qmp import Qemu
+from ringway.migration.steps import Migration
 from ringway.migration.virsh import Domain
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -73,7 +73,7 @@ def _detached(work: Callable[[threading.Event], None]) -> int:
 @click.argument("virsh_options", metavar="[-- VIRSH OPTIONS]", nargs=-1, type=click.UNPROCESSED)
 @click.option("--store", help="The store on HOST.  [default: that with the same name]")
 @_jobs.rate_option
-@click.option("--settle", is_flag=True, help="Only finish or undo a migration that was cut short.")
+@click.option("--resolve", is_flag=True, help="Only finish or undo a migration that was cut short.")
 @click.option(
     "--incoming",
     metavar="URI",
@@ -130,16 +130,16 @@ def migrate(ctx: click.Context, /, domain: str, host: str, **given: Any) -> None
             closing(Peer([program, *arguments], host, given["remote_socket"])) as peer,
             closing(vm),
         ):
-            journey = Journey(
+            migration = Migration(
                 vm, client, peer, cancelled, _say, given["store"], given["rate"], given["wait"]
             )
-            if not given["settle"]:
-                journey.migrate()
+            if not given["resolve"]:
+                migration.migrate()
                 _say(f"{domain} runs on {host}.", err=False)
                 _say(f"If you use `ringway apply`, declare its volumes and disks on {host} now.")
                 return
             places = {True: f"is on {host}", False: "stays here", None: "has nothing in transit"}
-            _say(f"{domain} {places[journey.settle()]}.", err=False)
+            _say(f"{domain} {places[migration.resolve()]}.", err=False)
 
     sys.stdout.flush()
     ctx.exit(_detached(work))

@@ -66,7 +66,7 @@ def volume() -> None:
 
 for _verb in (_snapshots.snapshot, _snapshots.rollback, _snapshots.flatten, _snapshots.inflate):
     volume.add_command(_verb)
-for _verb in (_moves.move, _moves.transits, _moves.settle):
+for _verb in (_moves.move, _moves.transits, _moves.resolve):
     volume.add_command(_verb)
 
 

@@ -12,7 +12,7 @@ from ringway.desired.naming import daemon_name
 from ringway.errors import unless_absent
 
 # The daemon tries what is missing once a second.
-RETURN_PATIENCE_MS = 5000
+RETURN_TIMEOUT_MS = 5000
 
 
 def _for_daemon(client: Client, item: Item) -> Item:
@@ -23,7 +23,7 @@ def prepare(client: Client, item: Item, is_missing: bool) -> None:
     item.backend.prepare(item.own)
     if is_missing:
         with unless_absent():
-            client.bdev_get_bdevs(item.name, timeout=RETURN_PATIENCE_MS)
+            client.bdev_get_bdevs(item.name, timeout=RETURN_TIMEOUT_MS)
 
 
 def create(client: Client, item: Item) -> None:

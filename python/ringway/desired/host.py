@@ -24,7 +24,7 @@ def size_of(bdev: Bdev) -> int:
 
 
 class Host:
-    """The daemon at one moment. `declared` settles the type of a bdev that could be of two."""
+    """The daemon at one moment. `declared` decides the type of a bdev that could be of two."""
 
     def __init__(self, client: Client, declared: Items | None = None) -> None:
         self.client, self.declared = client, declared or {}

@@ -130,8 +130,8 @@ class Plan:
     def remarks(self) -> Iterator[str]:
         yield from self._lapsed.values()
         for key, item in self._wanted.items():
-            is_settled = key.kind == "bdev" and key in self._found and key not in self._gaps
-            if is_settled and (remark := item.backend.remark(item.own, self._found[key].own)):
+            is_unchanged = key.kind == "bdev" and key in self._found and key not in self._gaps
+            if is_unchanged and (remark := item.backend.remark(item.own, self._found[key].own)):
                 yield item.problem(remark)
             if trouble := remedies.source_trouble(item):
                 yield item.problem("; ".join(trouble))

@@ -20,7 +20,7 @@ _ADVICE = {
     "key_wrong": "put the right key into that file; it is then unlocked by itself. For a volume, "
     "`ringway luks set` names another",
     "store_damaged": "do not create it anew: `ringway store check {bdev}` shows the damage, its "
-    "--repair mends what can be known, and `ringway store open {bdev} --salvage` reads what "
+    "--repair fixes what can be known, and `ringway store open {bdev} --salvage` reads what "
     "is left",
     "store_absent": "do not create it anew: put the drive or file that held it back in its place; "
     "`ringway store check {bdev}` shows what is there now",

@@ -9,7 +9,7 @@ from ringway.doctor.patient import Finding, Patient
 
 __all__ = ["Finding", "Patient", "examine"]
 
-PATIENCE_SECONDS = 20.0
+TIMEOUT_SECONDS = 20.0
 
 CHECKS = {
     "daemon": daemon.process,
@@ -45,13 +45,13 @@ def _start(
 def examine(patient: Patient) -> list[tuple[str, Finding]]:
     """Each check's findings, with its name. A check that needs an absent daemon has none.
 
-    Any file can be on storage that hangs, so no check is waited for past PATIENCE_SECONDS.
+    Any file can be on storage that hangs, so no check is waited for past TIMEOUT_SECONDS.
     """
     futures = {name: _start(check, patient) for name, check in CHECKS.items()}
-    wait(futures.values(), PATIENCE_SECONDS)
+    wait(futures.values(), TIMEOUT_SECONDS)
     stuck = Finding(
         "warning",
-        f"this check did not end in {PATIENCE_SECONDS:g} s",
+        f"this check did not end in {TIMEOUT_SECONDS:g} s",
         "a file that it reads may be on storage that hangs",
     )
     return [

@@ -30,7 +30,7 @@ def _saving(state: dict[str, Any]) -> Iterator[Finding]:
             "failure", f"a restart would lose changes that are not saved: {error}", advice
         )
     elif error:
-        # The daemon finds out that the folder is mended only at the next change.
+        # The daemon finds out that the folder is fixed only at the next change.
         level: Level = "warning" if _takes_writes(folder) else "failure"
         yield Finding(level, f"all is saved, but the last change was refused: {error}", advice)
     elif _takes_writes(folder) is False:
@@ -51,5 +51,5 @@ def process(patient: Patient) -> Iterator[Finding]:
                 "warning",
                 f"{call['method']} on {call['object']['kind']} '{call['object']['name']}' has "
                 f"waited {call['waited_ms'] // 1000} s for {call['waits_for']}",
-                "mend that storage; until then, other changes to it are refused",
+                "fix that storage; until then, other changes to it are refused",
             )

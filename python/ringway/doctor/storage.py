@@ -30,13 +30,13 @@ _REMEDIES = {
     "truncated": "what was past its new end is lost; stop its VMs, and restore the file",
     "device_gone": "connect the device again",
     "no_space": "free some space on its file system, or raise the quota",
-    "writeback_failed": "writes may be lost; mend the device, and check the guests' file systems",
+    "writeback_failed": "writes may be lost; fix the device, and check the guests' file systems",
     "fenced": "another client has taken the image; find that before this host uses it again",
     "leg_lost": "one more failure may lose its data; give it a leg with `ringway raid add`",
     "rebuilding": "`ringway job watch` follows the rebuild",
     "reconnecting": "look at the connection to Ceph",
-    "server_away": "start its NBD server, or mend the connection; its I/O waits until then",
-    "target_away": "start its NVMe/TCP target, or mend the connection; see `ringway nvme paths`",
+    "server_away": "start its NBD server, or fix the connection; its I/O waits until then",
+    "target_away": "start its NVMe/TCP target, or fix the connection; see `ringway nvme paths`",
     "target_settling": "wait: it goes on by itself, once no write from before the crash can land",
     "export_changed": "bring back the export as it was, or delete the bdev and create it again",
 }
@@ -103,7 +103,7 @@ def _stores(patient: Patient, host: Host) -> Iterator[Finding]:
         bounds = [quota for quota in quotas if quota["store"] == store["name"]]
         held = store["held_writes"] - sum(q["held_writes"] for q in bounds if not q["free"])
         if store["state"] == "failed":
-            advice = "see the daemon's log, mend the cause, and `ringway store close` and `open` it"
+            advice = "see the daemon's log, fix the cause, and `ringway store close` and `open` it"
             disks = (disk for row in own for disk in row["disks"])
             yield Finding("failure", _with_disks(f"{name} has failed", disks), advice)
         elif store["state"] == "salvaged":
@@ -139,18 +139,18 @@ def _transits(patient: Patient, host: Host) -> Iterator[Finding]:
                 patient.read("proc/net/unix") or ""
             ):
                 text = f"volume '{each['alias']}' is leaving, but no `ringway migrate` is at work"
-                yield Finding("warning", text, "run that again, with --settle")
+                yield Finding("warning", text, "run that again, with --resolve")
             continue
         text = f"volume '{each['alias']}' is {each['state'].replace('_', ' ')}, and serves nothing"
         advice = (
-            "run `ringway migrate` with --settle, on the host that its VM came from"
+            "run `ringway migrate` with --resolve, on the host that its VM came from"
             if each["vm"]
             else f"open the other store of its move, {each['peer_lvs_uuid']}"
         )
         yield Finding(
             "failure",
             _with_disks(text, served.get(each["alias"], [])),
-            f"{advice}; if the other side is lost for good, use `ringway volume settle`",
+            f"{advice}; if the other side is lost for good, use `ringway volume resolve`",
         )
 
 

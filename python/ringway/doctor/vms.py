@@ -49,7 +49,7 @@ def _of_disk(disk: Row, daemon: int, find: Callable[[int], FrontEnd]) -> Iterato
             f"the VM of disk '{disk['name']}' (process {pid}) has not come back since the daemon "
             "restarted, and its I/O hangs",
             "if it does not within seconds, it has no reconnect option or cannot open the socket; "
-            "mend the socket's access, or shut the VM down and start it",
+            "fix the socket's access, or shut the VM down and start it",
         )
 
 

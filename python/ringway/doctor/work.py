@@ -21,7 +21,7 @@ def legs(patient: Patient) -> Iterator[Finding]:
                     f"`ringway raid add {mirror} BDEV` rebuilds onto a new drive, or onto that one",
                 )
         if array["paused"]:
-            text = f"the legs of mirror '{name}' differ, and the job that mends that has stopped"
+            text = f"the legs of mirror '{name}' differ, and the job that fixes that has stopped"
             yield Finding("warning", text, f"run `ringway raid start {mirror}`")
 
 
@@ -35,7 +35,7 @@ def jobs(patient: Patient) -> Iterator[Finding]:
     for job in patient.jobs:
         if job["state"] == "failed" and job in latest.values():
             text = f"{_title(job)} has failed: {job['error']['message']}"
-            yield Finding("warning", text, "mend the cause, and start it again")
+            yield Finding("warning", text, "fix the cause, and start it again")
         # One that receives a volume is idle whenever the guest is.
         elif not has_ended(job) and job["idle_ms"] >= STALLED_MS and job["kind"] != "receive":
             text = f"{_title(job)} has made no progress for {job['idle_ms'] // 1000} s"

@@ -132,7 +132,7 @@ def _storage(host: Host) -> Iterator[Metric]:
     lazy = [((r["name"], r["source"], r["source_state"]), 1) for r in volumes if r["source"]]
     yield _metric("volume_source_info", "What a lazy volume reads from.", "bdev source state", lazy)
     moving = [((t["alias"], t["state"]), t["is_active"] or bool(t["job"])) for t in host.transits]
-    description = "1 while a volume's move goes on, and 0 while it waits to be settled."
+    description = "1 while a volume's move goes on, and 0 while it waits to be resolved."
     yield _metric("volume_in_transit", description, "bdev state", moving)
     stores = inventory.stores(host)
     for key, name, description in [

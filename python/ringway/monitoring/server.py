@@ -12,11 +12,11 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 from ringway.errors import RingwayError
 
 CONNECTIONS_MAX = 32
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 
 
 class _Handler(MetricsHandler):
-    timeout = PATIENCE_SECONDS
+    timeout = TIMEOUT_SECONDS
 
     def do_GET(self) -> None:  # noqa: N802
         if self.path.partition("?")[0] == "/metrics":

@@ -123,7 +123,7 @@ def _mentions(uri: str) -> Iterator[Mention]:
         try:
             definition = Definition(text)
         except (ExpatError, UnicodeError) as error:
-            cause = f"the XML of {uuid} is broken ({error}); mend it with `virsh edit`"
+            cause = f"the XML of {uuid} is broken ({error}); fix it with `virsh edit`"
             raise _cannot_tell(uri, cause) from error
         yield from (Mention(definition.name(), state, path) for path in definition.sockets())
 

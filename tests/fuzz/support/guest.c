@@ -81,7 +81,7 @@ static void start(struct lane *lane)
 
 static void check_pool(const struct vhost_queue *queue)
 {
-    CHECK(queue->free_count == queue->request_count && !queue->parked && !queue->ended);
+    CHECK(queue->free_count == queue->request_count && !queue->deferred && !queue->ended);
     for (unsigned i = 0; i < queue->free_count; i++)
         for (unsigned j = 0; j < i; j++)
             CHECK(*(queue->free_end - 1 - i) != *(queue->free_end - 1 - j));

@@ -164,7 +164,7 @@ json_t *__wrap_rpc_call(const char *name, json_t *params, struct error *error)
     if (!is_allowed(name) || is_costly(name, params))
         return rpc_true_unless(fail(error, -EPERM, "the fuzzer does not make this call"));
     rpc_end_waits();
-    backing_patience_ns = 0;
+    backing_lock_timeout_ns = 0;
 
     json_t *before = save(), *result = __real_rpc_call(name, params, error);
     if (!result) {

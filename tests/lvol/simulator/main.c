@@ -231,7 +231,7 @@ static void spoil_a_table(void)
     uint32_t sectors = MIN(lvol_table_sectors(store, table), lvol_area_sectors(store, table + 1));
     uint64_t offset;
 
-    if (!store->mended || !sectors || drive.crashed)
+    if (!store->repaired || !sectors || drive.crashed)
         return;
     lvol_area_locate(store, area, pick(2) ? 0 : pick(sectors), &offset);
     drive_damage(offset + pick(64));
@@ -379,7 +379,7 @@ static uint64_t live(uint64_t life, uint64_t crash_at, enum crash crash)
 static bool is_tried(uint64_t life, uint64_t at)
 {
     /* These have no place of their own before the first crash. */
-    if (left_out < 0 || left_out == LVOL_FLUSH_OPEN || left_out == LVOL_FLUSH_MEND ||
+    if (left_out < 0 || left_out == LVOL_FLUSH_OPEN || left_out == LVOL_FLUSH_REPAIR ||
         left_out == LVOL_FLUSHES)
         return (life / ARRAY_SIZE(geometries) + at) % STRIDE == 0;
     return follows_omission[at % sizeof(follows_omission)];

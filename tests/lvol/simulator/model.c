@@ -18,7 +18,7 @@ struct request {
     unsigned first, count;
     uint32_t stamp;
     uint64_t started;
-    bool settling; /* reading back a change that may or may not have been made */
+    bool reading_back; /* reading back a change that may or may not have been made */
     uint32_t data[REQUEST_BYTES_MAX / sizeof(uint32_t)];
 };
 
@@ -168,7 +168,7 @@ static void learn_block(struct request *request, unsigned i)
         uint32_t stamp = stamp_in(request->data, i);
 
         check(request->volume, request->first + i, stamp, false);
-        if (!request->settling)
+        if (!request->reading_back)
             return;
         last->stamp = stamp;
     }
@@ -189,7 +189,7 @@ static bool learn(struct request *request)
     }
     if (io->status || io->op == BDEV_DISCARD) {
         guests_refused += io->status != 0;
-        request->settling = true;
+        request->reading_back = true;
         submit(request, BDEV_READ, 0);
         return false;
     }
@@ -277,7 +277,7 @@ static unsigned start_one(struct poller *unused)
     request->volume = volume;
     request->started = ++now;
     request->stamp = op == BDEV_WRITE ? now : 0;
-    request->settling = false;
+    request->reading_back = false;
     request->lvol = volume->lvol;
     wmemset((wchar_t *)request->data, op == BDEV_WRITE ? (wchar_t)request->stamp : -1,
             (size_t)request->count * block_words());

@@ -56,7 +56,7 @@ static struct volume *expect_new(unsigned blocks)
     return NULL;
 }
 
-static void settle_new(struct volume *volume, int rc, int refusal, struct lvol *const *lvol)
+static void check_created(struct volume *volume, int rc, int refusal, struct lvol *const *lvol)
 {
     if (worked(rc, refusal)) {
         volume->presence = PRESENT;
@@ -80,8 +80,8 @@ static void create(struct volume *unused)
         volume->name, (uint64_t)volume->blocks * block_size,
         (volume->thick ? LVOL_THICK : 0) | (volume->importing ? LVOL_IMPORTING : 0), pick(4),
         .block_size = block_size == drive.bdev.block_size ? 0 : block_size};
-    settle_new(volume, lvol_create(store, &options, &lvol, &error), volume->thick ? -ENOSPC : 0,
-               &lvol);
+    check_created(volume, lvol_create(store, &options, &lvol, &error), volume->thick ? -ENOSPC : 0,
+                  &lvol);
 }
 
 static struct volume *make_clone(struct volume *source)
@@ -92,9 +92,9 @@ static struct volume *make_clone(struct volume *source)
     if (!volume)
         return NULL;
     model_copy(volume, source);
-    settle_new(volume,
-               lvol_clone(source->lvol, &(struct lvol_options){volume->name}, &lvol, &error), 0,
-               &lvol);
+    check_created(volume,
+                  lvol_clone(source->lvol, &(struct lvol_options){volume->name}, &lvol, &error), 0,
+                  &lvol);
     return volume;
 }
 
@@ -133,7 +133,7 @@ static void snapshot_or_clone(struct volume *source)
     for (unsigned i = 0; i < count; i++) {
         if (worked(rc, -ENOSPC))
             model_verify(taken[i], wishes[i].created, false);
-        settle_new(taken[i], rc, -ENOSPC, &wishes[i].created);
+        check_created(taken[i], rc, -ENOSPC, &wishes[i].created);
     }
 }
 

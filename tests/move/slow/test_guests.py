@@ -54,7 +54,7 @@ until [ -e /ended ]; do sleep 0.1; done
 
 @pytest.fixture
 def sshd(shared_sshd):
-    shared_sshd.mend()
+    shared_sshd.restore()
     return shared_sshd
 
 
@@ -226,9 +226,9 @@ def test_libvirt_migrates_a_guest_there_and_back(start_rig, tmp_path, sshd):
                     command.process.kill()
                 elif trouble == "link":
                     sshd.cut()
-                    wait_until(lambda: "Waiting to settle" in command.output(), "the command", 60)
+                    wait_until(lambda: "Waiting to resolve" in command.output(), "the command", 60)
                     wait_for_io(home)
-                    sshd.mend()
+                    sshd.restore()
                 command.wait({"kill": -signal.SIGKILL, "link": 1, None: 0}[trouble], MIGRATION_S)
             agent = accept()
             if not trouble:

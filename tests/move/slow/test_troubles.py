@@ -24,7 +24,7 @@ def test_whatever_happens_the_vm_is_on_one_host_with_all_its_data(hosts, stage):
             if trouble not in ("command", "worker"):
                 command.wait(0 if stage == "switch" else 1)
         if trouble == "worker":
-            with hosts.migrate("--settle") as command:
+            with hosts.migrate("--resolve") as command:
                 command.wait(0)
         hosts.check(has_moved=stage == "switch")
 
@@ -39,12 +39,12 @@ def cause(hosts, command, trouble):
     elif trouble == "link":
         hosts.sshd.cut()
         hosts.release_copy()
-        wait_until(lambda: "Waiting to settle" in command.output(), "the command to notice")
+        wait_until(lambda: "Waiting to resolve" in command.output(), "the command to notice")
         if hosts.monitor.has_switched:
             assert set(hosts.home.transits().values()) == {"handed_over"}
         else:
             hosts.guests[0].work()
-        hosts.sshd.mend()
+        hosts.sshd.restore()
     else:
         hosts.crash(hosts.home if trouble == "source" else hosts.away)
         hosts.release_copy()
@@ -57,6 +57,6 @@ def test_a_silent_link_holds_the_guest_up_only_for_seconds(hosts):
         hosts.until(lambda: hosts.monitor.status == "cancelled", "QEMU to be stopped")
         hosts.guests[0].work()
         hosts.sshd.cut()
-        hosts.sshd.mend()
+        hosts.sshd.restore()
         assert "stays here" in command.wait(1)
     hosts.check(has_moved=False)

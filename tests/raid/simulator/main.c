@@ -135,11 +135,11 @@ static void assemble(bool overwrite)
     save_state();
 }
 
-static void tend(void)
+static void maintain(void)
 {
     raids_reap();
-    if (raid_needs_tending(raid))
-        raid_tend(raid);
+    if (raid_needs_maintenance(raid))
+        raid_maintain(raid);
     if (raid->bdev)
         guest_attach(raid->bdev);
 }
@@ -238,7 +238,7 @@ static void check_whole(void)
     calm_drives();
     for (struct drive *drive = drives; drive < drives + DRIVES; drive++)
         drive_plug(drive);
-    tend();
+    maintain();
     if (!raid->bdev)
         violate("it does not start with all its drives: %s", raid->why.text);
     raid_start(raid, (struct raid_decision){0}, &error);
@@ -275,7 +275,7 @@ static void live(void)
     for (unsigned episode = 0; episode < EPISODES; episode++) {
         fate.crash_at = fate.requests + 1 + pick(pick(4) ? 1200 : 100);
         for (unsigned steps = 1 + pick(12); steps-- && !fate.crashed;) {
-            tend();
+            maintain();
             run_for(pick(400));
             if (!fate.crashed)
                 operate();

@@ -127,7 +127,7 @@ static void manage(struct control_request *request, const struct virtio_scsi_ctr
     }
     request->command.tag = header->tag;
     request->command.done = function_done;
-    request->command.io.hurry = &queue->stopping;
+    request->command.io.unthrottle = &queue->stopping;
     request->function = functions[header->subtype];
     request->target = addressed_target(scsi_address_at(header->lun));
     request->lun = addressed_lun(scsi_address_at(header->lun));

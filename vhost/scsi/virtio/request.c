@@ -63,11 +63,11 @@ static __attribute__((noinline)) void answer_fully(struct scsi_request *request,
     vhost_request_end(base, ANSWER_BYTES + (command->in_bytes ? result.transferred : 0));
 }
 
-static __attribute__((noinline)) void answer_or_withhold(struct scsi_request *request)
+static __attribute__((noinline)) void answer_or_put_back(struct scsi_request *request)
 {
     const struct scsi_result *result = &request->command.result;
 
-    if (!result->cancelled || !vhost_request_withhold(&request->base))
+    if (!result->cancelled || !vhost_request_put_back(&request->base))
         answer_fully(request, vhost_scsi_response(result->response));
 }
 
@@ -82,7 +82,7 @@ static void command_done(struct scsi_command *command)
                     result->transferred);
     if (unlikely(result->response || result->status || !request->answer ||
                  result->transferred != (command->in_bytes | command->out_bytes))) {
-        answer_or_withhold(request);
+        answer_or_put_back(request);
         return;
     }
     /* Success is all zeros. The room for sense data is more cache lines, and is left alone. */
@@ -133,7 +133,7 @@ static ALWAYS_INLINE void start(struct scsi_request *request, const struct heade
     command->tag = header->tag;
     __asm__ volatile("" : "+r"(address) : : "memory"); /* from here on, only the copies */
     command->done = command_done;
-    command->io.hurry = &queue->stopping;
+    command->io.unthrottle = &queue->stopping;
     scsi_execute(&scsi_of(queue->controller)->port, addressed_target(address),
                  addressed_lun(address), command);
 }

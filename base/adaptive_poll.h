@@ -3,9 +3,9 @@
  * gaps between work. One thread uses it.
  *
  * Catching work by polling spares a sleep and a wake-up, which is taken to be worth
- * PATIENCE_WORTH_NS of polling. Each of a few windows has a score: what it would have gained on the
- * recent gaps, less the time that it would have polled. The longest window that scores nearly as
- * well as the best is used, and none if all lose.
+ * ADAPTIVE_POLL_WORTH_NS of polling. Each of a few windows has a score: what it would have gained
+ * on the recent gaps, less the time that it would have polled. The longest window that scores
+ * nearly as well as the best is used, and none if all lose.
  *
  * For example, with a worth of 32 us, take nine gaps of 2 us and then one of 5 ms, over and over.
  * A window of 4 us scores 9 * 30 - 4 = 266, one of 32 us 238, and one of 64 us 206. The first two
@@ -19,18 +19,18 @@
 
 #include "base/util.h"
 
-#define PATIENCE_WORTH_NS 32000
-#define PATIENCE_WINDOWS 8 /* from an eighth of the worth, each twice the one before */
-#define PATIENCE_SLEEPS_A_TRIAL 32
+#define ADAPTIVE_POLL_WORTH_NS 32000
+#define ADAPTIVE_POLL_WINDOWS 8 /* from an eighth of the worth, each twice the one before */
+#define ADAPTIVE_POLL_TRIAL_SLEEPS 32
 
-struct patience {
+struct adaptive_poll {
     uint64_t window; /* ticks to poll in the next gap */
     uint64_t worth;  /* ticks */
-    int64_t scores[PATIENCE_WINDOWS];
+    int64_t scores[ADAPTIVE_POLL_WINDOWS];
     unsigned sleeps; /* since the last trial */
 };
 
 /* It starts with no polling. */
-void patience_init(struct patience *patience);
+void adaptive_poll_init(struct adaptive_poll *polling);
 /* After a gap of so many ticks has ended in work. Sets the window for the next one. */
-void patience_learn(struct patience *patience, uint64_t gap);
+void adaptive_poll_learn(struct adaptive_poll *polling, uint64_t gap);

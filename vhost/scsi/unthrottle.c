@@ -17,19 +17,19 @@ static bool is_set(const bool *flag)
     return flag && load_relaxed(flag);
 }
 
-static struct scsi_port *find_hurried(const struct scsi_command_queue *commands)
+static struct scsi_port *find_stopping_port(const struct scsi_command_queue *commands)
 {
     const struct scsi_command *command;
 
     STAILQ_FOREACH (command, commands, waiting)
-        if (is_set(command->io.hurry))
+        if (is_set(command->io.unthrottle))
             return command->lun->port;
     return NULL;
 }
 
 static void release_for(struct scsi_port *port)
 {
-    uint64_t paid = bdev_qos_hurry(), known = load_relaxed(&port->paid_at);
+    uint64_t paid = bdev_qos_unthrottle(), known = load_relaxed(&port->paid_at);
 
     if (!paid)
         return;
@@ -42,21 +42,21 @@ static void release_for(struct scsi_port *port)
 static void watch_barrier(struct scsi_lane *lane)
 {
     struct scsi_disk *disk = lane->disk;
-    struct scsi_port *port = find_hurried(&lane->parked);
+    struct scsi_port *port = find_stopping_port(&lane->blocked);
     struct scsi_command *command;
     struct scsi_barrier *barrier;
 
     if (reactor_self == disk->home)
         STAILQ_FOREACH (barrier, &disk->barriers, link)
-            if (is_set(barrier->hurry))
+            if (is_set(barrier->unthrottle))
                 port = barrier->lun->port;
     if (port)
-        store_relaxed(&disk->hurried_by, port);
-    else if (!(port = load_relaxed(&disk->hurried_by)))
+        store_relaxed(&disk->stopping_port, port);
+    else if (!(port = load_relaxed(&disk->stopping_port)))
         return;
     LIST_FOREACH (command, &lane->active, active)
         if (command->role != ROLE_PLAIN)
-            command->io.hurry = &always;
+            command->io.unthrottle = &always;
     release_for(port);
 }
 
@@ -67,8 +67,8 @@ static void watch(struct timer *timer)
 
     if (lane->closed)
         watch_barrier(lane);
-    if ((port = find_hurried(&lane->borrowers))) {
-        lane->borrower->io.hurry = &always;
+    if ((port = find_stopping_port(&lane->borrowers))) {
+        lane->borrower->io.unthrottle = &always;
         release_for(port);
     }
     lane_watch(lane);

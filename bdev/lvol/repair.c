@@ -43,7 +43,7 @@ static bool scrub_sector(void *context, uint32_t number, struct lvol_sector *fou
 
     /* A crash can leave the copies apart, and a freed slot waits for the next commit. */
     uint32_t block = number / (store->super.block_size / LVOL_SECTOR);
-    bool is_due = !store->mended || lvol_bits_has(&store->dirty[table == LVOL_SLOTS], block);
+    bool is_due = !store->repaired || lvol_bits_has(&store->dirty[table == LVOL_SLOTS], block);
     lvol_area_locate(store, scrub->area, number, &offset);
     if (scrub->findings && !(is_whole && is_due))
         lvol_note_damage(scrub->findings, "the table sector at byte %lu is %s", offset,
@@ -58,7 +58,7 @@ void lvol_scrub(struct lvol_store *store, enum lvol_area area, uint32_t first, u
     lvol_scan(store, area, first, end, scrub_sector, &(struct scrub){store, area, findings});
 }
 
-static int mend(struct lvol_store *store)
+static int repair(struct lvol_store *store)
 {
     uint32_t log = align_up(store->log_sectors_used, store->super.block_size / LVOL_SECTOR);
     bool is_upgrade = !store->is_new_format;
@@ -73,7 +73,7 @@ static int mend(struct lvol_store *store)
         return rc;
     lvol_scrub(store, LVOL_OWNERS_COPY, 0, lvol_table_sectors(store, LVOL_OWNERS), NULL);
     lvol_scrub(store, LVOL_SLOTS_COPY, 0, lvol_table_sectors(store, LVOL_SLOTS), NULL);
-    if ((rc = lvol_table_commit_owners(store, LVOL_FLUSH_MEND)) < 0 ||
+    if ((rc = lvol_table_commit_owners(store, LVOL_FLUSH_REPAIR)) < 0 ||
         (rc = lvol_table_commit(store, LVOL_FLUSH_CHECKPOINT)) < 0 ||
         (rc = lvol_erase_log(store, 0, log)) < 0 || (rc = lvol_areas_provide(store, false)) < 0)
         return rc;
@@ -91,9 +91,9 @@ int lvol_prepare_change(struct lvol_store *store)
     if (!store->changed) {
         store_relaxed(&store->changed, true);
 
-        int rc = lvol_pause(store) ?: mend(store);
+        int rc = lvol_pause(store) ?: repair(store);
         lvol_fail_store(store, rc, "preparing for its first change");
-        store_relaxed(&store->mended, rc == 0);
+        store_relaxed(&store->repaired, rc == 0);
         lvol_resume(store);
     }
     return load_relaxed(&store->failed) ? -EIO : 0;

@@ -7,23 +7,23 @@
 
 #include "vhost/ring/queue.h"
 
-#define ROSTER_QUEUES_MAX 8192
+#define REACTOR_QUEUES_MAX 8192
 
-struct roster {
+struct poll_set {
     struct vhost_queue **queues; /* the busy ones first */
     unsigned count, busy_count;
     uint64_t next_review, next_sweep; /* ticks */
     uint64_t review_ticks, review_ticks_a_queue, sweep_ticks;
 };
 
-void roster_init(struct roster *roster);
-void roster_add(struct roster *roster, struct vhost_queue *queue);
-void roster_remove(struct roster *roster, struct vhost_queue *queue);
-void roster_mark_busy(struct roster *roster, struct vhost_queue *queue);
+void poll_set_init(struct poll_set *poll_set);
+void poll_set_add(struct poll_set *poll_set, struct vhost_queue *queue);
+void poll_set_remove(struct poll_set *poll_set, struct vhost_queue *queue);
+void poll_set_mark_busy(struct poll_set *poll_set, struct vhost_queue *queue);
 
-/* Moves queues between busy and quiet. Due at roster->next_review. */
-void roster_review(struct roster *roster, uint64_t now);
+/* Moves queues between busy and quiet. Due at poll_set->next_review. */
+void poll_set_review(struct poll_set *poll_set, uint64_t now);
 
 /* Asks every guest for kicks. Returns false when there is work after all. */
-bool roster_prepare_sleep(struct roster *roster);
-void roster_resume(struct roster *roster);
+bool poll_set_prepare_sleep(struct poll_set *poll_set);
+void poll_set_resume(struct poll_set *poll_set);

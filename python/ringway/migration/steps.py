@@ -16,7 +16,7 @@ from ringway.errors import RefusedError, RingwayError
 from ringway.migration import MigrationError, disks, lock_name
 from ringway.migration.disks import Cargo, Volume
 from ringway.migration.link import Peer, Tunnel
-from ringway.migration.settle import Settlement
+from ringway.migration.resolve import Resolution
 from ringway.migration.vm import Vm
 from ringway.units import format_size
 
@@ -26,8 +26,8 @@ PROGRESS_S = 5
 
 
 @dataclass
-class Journey:
-    """`patience` is for how many seconds a daemon or a link that is away is waited for."""
+class Migration:
+    """`wait_s` is for how many seconds a daemon or a link that is away is waited for."""
 
     vm: Vm
     here: Client
@@ -36,7 +36,7 @@ class Journey:
     say: Callable[[str], None]
     store: str | None = None
     rate: int | None = None
-    patience: float = 0
+    wait_s: float = 0
 
     def __post_init__(self) -> None:
         self._jobs: dict[int, int] = {}
@@ -53,66 +53,66 @@ class Journey:
             ) from error
         return lock
 
-    def settle(self) -> bool | None:
+    def resolve(self) -> bool | None:
         """Finish or undo an earlier migration. Return whether the VM had left, if that is known."""
         with self._alone():
-            return self._settle(Settlement(self.vm, self.here, self.peer))
+            return self._resolve(Resolution(self.vm, self.here, self.peer))
 
     def migrate(self) -> None:
         with self._alone(), ExitStack() as tunnels:
-            earlier = Settlement(self.vm, self.here, self.peer)
+            earlier = Resolution(self.vm, self.here, self.peer)
             earlier.run()
             if earlier.has_left:
                 return
             vm_disks = self.vm.disks_among(list(self.here.vhost_get_controllers()))
             cargo = Cargo(vm_disks, self.here, self.peer.client, self.store)
             uuids = (each.facts["uuid"] for each in cargo.volumes)
-            settlement = Settlement(self.vm, self.here, self.peer, uuids)
-            settlement.has_left, cause = False, "the VM did not arrive"
+            resolution = Resolution(self.vm, self.here, self.peer, uuids)
+            resolution.has_left, cause = False, "the VM did not arrive"
             try:
                 self._copy(cargo, tunnels)
                 self._prepare(cargo)
                 there = {each["ctrlr"]: each for each in self.peer.client.vhost_get_controllers()}
                 self.say("Moving the VM.")
-                settlement.has_left = None
+                resolution.has_left = None
                 self.vm.migrate(
                     {disk["socket"]: there[disk["ctrlr"]]["socket"] for disk in vm_disks},
                     lambda: self._check_with_luns(cargo),
                 )
-                settlement.has_left = True
+                resolution.has_left = True
             except RingwayError as error:
                 cause = self.peer.named(error.explained())
                 self.say(f"Stopping: {cause}")
-                if settlement.has_left is None:
-                    settlement.stop_vm()
+                if resolution.has_left is None:
+                    resolution.stop_vm()
             finally:
-                has_left = self._settle(settlement)
+                has_left = self._resolve(resolution)
             if not has_left:
                 raise MigrationError(f"{cause}. The VM stays here, with all its data")
 
-    def _settle(self, settlement: Settlement) -> bool | None:
-        deadline, told = time.monotonic() + self.patience, None
+    def _resolve(self, resolution: Resolution) -> bool | None:
+        deadline, told = time.monotonic() + self.wait_s, None
         while True:
             try:
-                settlement.run()
-                return settlement.has_left
+                resolution.run()
+                return resolution.has_left
             except RefusedError:
                 raise
             except RingwayError as error:
                 cause = self.peer.named(error.explained())
                 if time.monotonic() > deadline:
-                    raise MigrationError(f"{cause}.\n{self._outlook(settlement)}") from error
+                    raise MigrationError(f"{cause}.\n{self._outlook(resolution)}") from error
                 if cause != told:
-                    self.say(f"Waiting to settle: {cause}")
+                    self.say(f"Waiting to resolve: {cause}")
                 told = cause
             time.sleep(RETRY_S)
 
-    def _outlook(self, settlement: Settlement) -> str:
+    def _outlook(self, resolution: Resolution) -> str:
         place = {True: f"on {self.peer.host}", False: "here", None: "on one of the hosts"}
         return (
-            f"The VM is {place[settlement.has_left]}, and no data is lost"
-            f"{', but its I/O may be waiting' * settlement.holds_io}. Run this command again with "
-            "--settle when both hosts answer"
+            f"The VM is {place[resolution.has_left]}, and no data is lost"
+            f"{', but its I/O may be waiting' * resolution.holds_io}. Run this command again with "
+            "--resolve when both hosts answer"
         )
 
     def _check(self) -> None:

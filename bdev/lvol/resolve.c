@@ -102,7 +102,7 @@ static bool carry_out(struct lvol *lvol, enum verdict verdict)
                               : "is a copy that was not used, and is deleted";
 
     if ((verdict == KEEP ? lvol_keep : lvol_discard)(store, record.transit.id, &error) < 0) {
-        log_error("the move of '%s/%s' cannot be settled: %s", store->catalog.name, record.name,
+        log_error("the move of '%s/%s' cannot be resolved: %s", store->catalog.name, record.name,
                   error.text);
         return false;
     }
@@ -112,7 +112,7 @@ static bool carry_out(struct lvol *lvol, enum verdict verdict)
 }
 
 /* Returns whether it has done something, after which every list may have changed. */
-static bool settle_one(bool *is_blocked)
+static bool resolve_one(bool *is_blocked)
 {
     struct lvol_store *store, *witness;
     struct lvol_mover *mover;
@@ -143,20 +143,20 @@ static bool settle_one(bool *is_blocked)
     return false;
 }
 
-static bool settle_all(void)
+static bool resolve_all(void)
 {
     bool is_blocked;
 
     do
         is_blocked = false;
-    while (settle_one(&is_blocked));
+    while (resolve_one(&is_blocked));
     return !is_blocked;
 }
 
-void lvol_settle(void)
+void lvol_resolve_transits(void)
 {
-    if (!settle_all())
-        lvol_settle_soon();
+    if (!resolve_all())
+        lvol_resolve_transits_soon();
 }
 
 static int run(struct job *job, void *context, struct error *error)
@@ -166,7 +166,7 @@ static int run(struct job *job, void *context, struct error *error)
     while ((rc = job_lock(job)) == 0) {
         is_wanted = false;
 
-        bool is_done = settle_all();
+        bool is_done = resolve_all();
         job_unlock(job);
         if (is_done || (rc = job_sleep(job, RETRY_NS)) < 0)
             break;
@@ -178,13 +178,13 @@ static void finish(struct job *job, void *context, int rc)
 {
     has_job = false;
     if (is_wanted)
-        lvol_settle_soon();
+        lvol_resolve_transits_soon();
 }
 
 /* At the limit of jobs, or while the daemon stops, it is left until a store is next opened. */
-void lvol_settle_soon(void)
+void lvol_resolve_transits_soon(void)
 {
-    static const struct job_ops ops = {"settle", run, finish};
+    static const struct job_ops ops = {"resolve", run, finish};
     struct error error;
     struct job *job;
 
@@ -203,7 +203,7 @@ int lvol_publish_in_transit(struct lvol *lvol, struct error *error)
 
     if (transit->state == LVOL_ARRIVING || transit->hidden)
         return 0;
-    /* Nothing can be settled in a store that cannot be written, and nothing can diverge. */
+    /* Nothing can be resolved in a store that cannot be written, and nothing can diverge. */
     if (lvol->store->salvaged)
         return twin_of(lvol) ? 0 : lvol_register(lvol, error);
     /* Between hosts it has a disk, which a VM may be connected to. */

@@ -1,4 +1,4 @@
-#include "base/ties.h"
+#include "base/fd_deps.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -7,16 +7,16 @@
 #include "base/log.h"
 
 /* One for each connection and each disk of a controller. Only what is used takes memory. */
-#define TIES_MAX (1 << 20)
+#define FD_DEPS_MAX (1 << 20)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-/* Death can come between any two stores, so a tie never moves, and its group is set last. */
+/* Death can come between any two stores, so an entry never moves, and its group is set last. */
 static struct {
     unsigned end;
-    struct tie ties[TIES_MAX];
+    struct fd_dep deps[FD_DEPS_MAX];
 } * table;
 
-int ties_start(void)
+int fd_deps_start(void)
 {
     void *pages = mmap(NULL, sizeof(*table), PROT_READ | PROT_WRITE,
                        MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -29,36 +29,36 @@ int ties_start(void)
     return 0;
 }
 
-void tie_add(const void *group, enum tie_kind kind, int fd)
+void fd_dep_add(const void *group, enum fd_dep_kind kind, int fd)
 {
     unsigned place = 0;
 
     if (!table)
         return;
     pthread_mutex_lock(&lock);
-    while (place < table->end && table->ties[place].group)
+    while (place < table->end && table->deps[place].group)
         place++;
-    if (place < TIES_MAX) {
+    if (place < FD_DEPS_MAX) {
         table->end = MAX(table->end, place + 1);
-        table->ties[place].fd = fd;
-        table->ties[place].kind = kind;
-        store_release(&table->ties[place].group, group);
+        table->deps[place].fd = fd;
+        table->deps[place].kind = kind;
+        store_release(&table->deps[place].group, group);
     } else {
         log_limited(LOG_LEVEL_ERROR,
                     "with over %d disks and connections, a crash lets a VM go before its I/O ends",
-                    TIES_MAX);
+                    FD_DEPS_MAX);
     }
     pthread_mutex_unlock(&lock);
 }
 
-void tie_remove(const void *group, enum tie_kind kind, int fd)
+void fd_dep_remove(const void *group, enum fd_dep_kind kind, int fd)
 {
     if (!table)
         return;
     pthread_mutex_lock(&lock);
-    for (struct tie *tie = table->ties; tie < table->ties + table->end; tie++)
-        if (tie->group == group && tie->kind == kind && tie->fd == fd) {
-            store_release(&tie->group, NULL);
+    for (struct fd_dep *dep = table->deps; dep < table->deps + table->end; dep++)
+        if (dep->group == group && dep->kind == kind && dep->fd == fd) {
+            store_release(&dep->group, NULL);
             break;
         }
     pthread_mutex_unlock(&lock);
@@ -66,19 +66,19 @@ void tie_remove(const void *group, enum tie_kind kind, int fd)
 
 static int compare_groups(const void *a, const void *b)
 {
-    uintptr_t first = (uintptr_t)((const struct tie *)a)->group;
-    uintptr_t second = (uintptr_t)((const struct tie *)b)->group;
+    uintptr_t first = (uintptr_t)((const struct fd_dep *)a)->group;
+    uintptr_t second = (uintptr_t)((const struct fd_dep *)b)->group;
 
     return (first < second) - (first > second); /* the vacant come last */
 }
 
-unsigned ties_collect(const struct tie **ties)
+unsigned fd_deps_collect(const struct fd_dep **deps)
 {
     unsigned count = 0;
 
-    qsort(table->ties, table->end, sizeof(struct tie), compare_groups);
-    while (count < table->end && table->ties[count].group)
+    qsort(table->deps, table->end, sizeof(struct fd_dep), compare_groups);
+    while (count < table->end && table->deps[count].group)
         count++;
-    *ties = table->ties;
+    *deps = table->deps;
     return count;
 }

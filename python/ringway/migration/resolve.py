@@ -20,12 +20,12 @@ RESUME_S = 5
 def _owned(client: Client) -> set[str]:
     """The UUIDs of a host's ordinary volumes."""
     # Before and after, since a store may open or close between two calls.
-    unsettled = client.bdev_lvol_get_transits()
+    unresolved = client.bdev_lvol_get_transits()
     volumes = {each["uuid"] for each in client.bdev_lvol_get_lvols()}
-    return volumes - {each["uuid"] for each in (*unsettled, *client.bdev_lvol_get_transits())}
+    return volumes - {each["uuid"] for each in (*unresolved, *client.bdev_lvol_get_transits())}
 
 
-class Settlement:
+class Resolution:
     """`has_left` is None until run() has decided, and stays so if nothing was in transit here."""
 
     def __init__(self, vm: Vm, here: Client, peer: Peer, volumes: Iterable[str] = ()) -> None:
@@ -55,7 +55,7 @@ class Settlement:
             raise RefusedError(
                 *(f"{alias} is out of date: {host} has kept its copy" for alias in stale),
                 "Nothing was changed. Stop the VM if it runs here, and delete each with `ringway "
-                "volume settle STORE/VOLUME --discard`.",
+                "volume resolve STORE/VOLUME --discard`.",
             )
         if lost := [each["alias"] for each in leaving if each["id"] not in copies]:
             raise InDoubtError(
@@ -87,7 +87,7 @@ class Settlement:
             self.holds_io = True
             raise InDoubtError(
                 f"{left[0]['alias']} is {left[0]['state'].replace('_', ' ')}, and its other side "
-                "is not open, or is to be settled on the host that the VM came from"
+                "is not open, or is to be resolved on the host that the VM came from"
             )
 
     def _decide(self) -> None:
@@ -104,7 +104,7 @@ class Settlement:
             self.has_left = has_left
         for each in ours:
             if not self.has_left:
-                self._here.bdev_lvol_settle(each, keep=True)
+                self._here.bdev_lvol_resolve_transit(each, keep=True)
             elif each["state"] == "leaving":
                 self._here.call(
                     "bdev_lvol_advance", name=each["alias"], id=each["id"], state="handed_over"
@@ -133,7 +133,7 @@ class Settlement:
         given = {each["id"] for each in self._transits(giver) if each["state"] == "handed_over"}
         for each in self._transits(taker):
             if each["state"] == "arrived" and each["id"] in given:
-                taker.bdev_lvol_settle(each, keep=True)
+                taker.bdev_lvol_resolve_transit(each, keep=True)
 
     def _discard(self, owner: Client, other: Client) -> None:
         """A copy goes only when the other host is seen to have the volume itself."""
@@ -146,4 +146,4 @@ class Settlement:
         for disk in disks.serving(other, (each["uuid"] for each in copies)):
             disks.delete(other, disk)
         for each in copies:
-            other.bdev_lvol_settle(each, keep=False)
+            other.bdev_lvol_resolve_transit(each, keep=False)
