@@ -92,6 +92,12 @@ def test_a_key_that_has_moved_is_followed(op, text):
     assert (op.changes(text.replace("/one", "/moved")), visit(op)) == ([], DATA)
 
 
+def test_a_store_grows_with_the_drive_under_its_luks_bdev(op):
+    op.apply(UNDER_STORE)
+    assert op.apply(UNDER_STORE.replace("64M", "128M")) == ["grow bdev drive"]
+    assert op.json("store list")[0]["size"] > 100 * MIB
+
+
 def test_a_volume_is_neither_encrypted_nor_decrypted_in_place(op):
     plain = VOLUME.replace(", key_file: {dir}/one", "")
     op.apply(plain)

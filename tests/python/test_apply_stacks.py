@@ -85,7 +85,7 @@ def test_a_stack_is_made_dumped_waited_for_and_pruned(op, letters):
     assert (op.rig.bdev_names(), op.ok("dump")) == ([], "{}\n")
 
 
-def test_a_store_on_a_layer_grows_with_the_volume_below(op):
+def test_a_store_grows_with_the_volume_that_it_is_on(op):
     text = stack("vv")
     op.apply(text)
     before = op.json("store list")[1]["size"]

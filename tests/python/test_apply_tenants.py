@@ -99,7 +99,7 @@ def test_every_origin_takes_labels_and_a_clone_its_uuid(pool):
     ("old", "new", "cause"),
     [
         ("0100,", "0101,", f"line 4: volume 'pool/a': its UUID is {UUID}"),
-        ("name: pool/a", "name: pool/b", "its uuid is also that of volume 'pool/a'"),
+        ("pool/a", "pool/b", "its uuid is that of 'pool/a'; to rename"),
         ("tenant=acme", "acme", "line 5: label: write a label as KEY=VALUE"),
         ("9.5M}", "9.5M}, {store: pool, label: team=x, size: 1M}", "go by one key"),
         ("store: pool", "store: pond", "there is no store 'pond'"),
@@ -107,4 +107,4 @@ def test_every_origin_takes_labels_and_a_clone_its_uuid(pool):
 )
 def test_mistakes(op, old, new, cause):
     op.apply(HOST)
-    op.apply_refused(HOST.replace(old, new), "", cause)
+    op.apply_refused(HOST.replace(old, new), f"{BLANKET} --repoint vm0", cause)

@@ -1,6 +1,7 @@
 """Documents for `ringway apply`, and values, as people write and save them."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from ringway.desired import from_mapping, load
 from ringway.desired.render import render
 from ringway.errors import RefusedError
 from ringway.units import MIB, exact_size, format_size, parse_count, parse_mebibytes, parse_size
+from support.daemon import ROOT
 
 TEXT = """\
 # Größe
@@ -130,6 +132,13 @@ def test_a_mistake_is_reported_with_its_line(data, message):
 def test_all_mistakes_are_reported_at_once_up_to_a_screenful():
     with pytest.raises(RefusedError, match=r"(?s)line 2: .*line 21: .*\nand 30 more$"):
         meaning("groups:\n" + "- {iops: 1}\n" * 50)
+
+
+def test_each_document_in_the_manual_is_read():
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    examples = re.findall(r"(?s)```yaml\n((?:bdevs|stores|quotas|volumes|disks):.*?)```", pages)
+    assert len(examples) > 5
+    assert all(load(example.encode(), example).items for example in examples)
 
 
 def test_an_endless_file_is_refused(op):

@@ -1,12 +1,11 @@
 """Works out the steps from what a daemon has to what is declared. It changes nothing itself."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from graphlib import CycleError, TopologicalSorter
 
 from ringway.client import Client
-from ringway.desired import actions, checks, guards, places, remedies, render
+from ringway.desired import actions, checks, guards, places, pruning, remedies, render
 from ringway.desired.kinds import NAMES, Gap
 from ringway.desired.model import (
     Item,
@@ -20,51 +19,9 @@ from ringway.desired.model import (
     provider,
     store_of,
 )
-from ringway.desired.naming import RenamedHost, old_key
+from ringway.desired.naming import RenamedHost
+from ringway.desired.steps import AFTER_STORAGE, LAST_STAGE, Step, stages_of
 from ringway.errors import RefusedError
-
-# Storage is staged by its depth, and the other kinds follow it.
-_AFTER_STORAGE = 1_000_000
-_LAST_STAGE = 2_000_000
-
-
-@dataclass(frozen=True)
-class Step:
-    """Steps of one `stage` do not depend on each other.
-
-    After one that `reveals`, stores and volumes may have been found, so the rest is planned again.
-    `undo` takes it back, where that loses nothing.
-    """
-
-    stage: int
-    action: str
-    key: Key
-    detail: str
-    run: Callable[[Client], None]
-    where: str = ""
-    destroys_data: bool = False
-    reveals: bool = False
-    undo: Callable[[Client], None] | None = None
-
-    def __str__(self) -> str:
-        return f"{self.action} {self.key}" + (f" ({self.detail})" if self.detail else "")
-
-
-def _stages(items: Items) -> dict[Key, int]:
-    """Each object's stage, with bases before what is on them."""
-    graph = {key: needs(item, items) for key, item in items.items()}
-    stages: dict[Key, int] = {}
-    try:
-        for key in TopologicalSorter(graph).static_order():
-            depth = max((stages[base] for base in graph[key]), default=0) + 1
-            late = _AFTER_STORAGE + 1 + NAMES.index(key.kind)
-            stages[key] = depth if items[key].rules.is_storage else late
-    except CycleError as error:
-        loop = [items[key] for key in error.args[1]]
-        first = next((item for item in loop if item.where), loop[0])
-        path = ", ".join(str(item.key) for item in loop[1:])
-        raise RefusedError(first.problem(f"these are built on each other: {path}")) from None
-    return stages
 
 
 class Plan:
@@ -87,7 +44,7 @@ class Plan:
         self._lapsed = {i.key: i.problem(why) for i in entries if (why := i.rules.lapse(i, host))}
         self._wanted = {item.key: item for item in entries if item.key not in self._lapsed}
         self._all = self._found | self._wanted
-        self._stages, self._old_stages = _stages(self._all), _stages(self._found)
+        self._stages, self._old_stages = stages_of(self._all), stages_of(self._found)
         self._problems: list[str] = []
         self._gaps = {
             key: difference
@@ -104,8 +61,8 @@ class Plan:
         self.waiting = self._find_waiting()
         self._refuse(*checks.lookalikes(self._wanted, self._found))
         self._refuse(*checks.references(self._wanted, host, set(self.waiting)))
-        self._superseded = self._find_superseded()
-        self.undeclared, self._spared = self._find_undeclared()
+        self._superseded = pruning.superseded(self._wanted, self._found, self.waiting)
+        self.undeclared = pruning.undeclared(self._wanted, self._found, self._stages, self.waiting)
         self._going = self._find_going()
         self.returning = (returning or {}) | {
             key: self._found[key].facts["uuid"]
@@ -138,7 +95,8 @@ class Plan:
 
     def snapshots_left(self) -> list[Key]:
         """The read-only volumes that are not declared, and that even --prune leaves."""
-        return sorted(key for key in self._spared if key in self.after)
+        others = (item for key, item in self.after.items() if key not in self._wanted)
+        return sorted(item.key for item in others if item.facts.get("is_read_only"))
 
     def _is_doomed(self, key: Key) -> bool:
         """Whether a store that is recorded, but is missing or damaged, may be made anew."""
@@ -167,74 +125,6 @@ class Plan:
             elif found.missing:
                 waiting[key] = remedies.missing_problem(found, self._found)
         return waiting
-
-    def _find_superseded(self) -> dict[Key, str]:
-        """What goes because it is made anew under another name, with a controller's LUNs."""
-        olds = {
-            old_key(item): f"it is renamed to '{item.name}'"
-            for key, item in self._wanted.items()
-            if item.renamed_from and item.rules.renaming == "anew" and key not in self.waiting
-        }
-        return {
-            key: olds[whole]
-            for key, item in self._found.items()
-            if (whole := disk_of(item) if key.kind == "lun" else key) in olds
-        }
-
-    def _find_undeclared(self) -> tuple[list[Key], list[Key]]:
-        """What --prune removes, and the snapshots that it spares.
-
-        It removes all but what is declared, what that is on, and snapshots.
-        """
-        kept = set(self._wanted)
-        # One whose rename has to wait keeps its old name until then.
-        olds = {old_key(item) for item in self._wanted.values()} & self._found.keys()
-        renamed_later = olds - self._superseded.keys() - kept
-        kept |= renamed_later
-        has_unseen_store = any(key.kind == "store" for key in self.waiting)
-        for key, item in self._wanted.items():
-            # A leg stays for as long as its mirror has it.
-            if key.kind == "bdev" and key in self._found and item.backend.is_redundant:
-                kept.update(bases(self._found[key], self._all))
-        for key in reversed(self._stages):
-            item = self._all[key]
-            if key.kind == "lun" and disk_of(item) in renamed_later:
-                kept.add(key)
-            if item.rules.name_key == "bdev" and item.missing:
-                # It can be forgotten only with its bdev, which may be a volume of an unseen store.
-                base = provider(key.name, self._all)
-                if (base in self._wanted and key.kind == "limit") or (
-                    not base and has_unseen_store
-                ):
-                    kept.add(key)
-            if key in kept:
-                kept.update(needs(item, self._all))
-        self._keep_sources(kept)
-        # A controller's missing LUNs can only be forgotten all at once.
-        patient = {
-            key.name.partition("/")[0] for key in kept & set(self.waiting) if key.kind == "lun"
-        }
-        snapshots = (key for key, item in self._found.items() if item.facts.get("is_read_only"))
-        undeclared = [
-            key
-            for key, item in self._found.items()
-            if key not in kept
-            and key not in self._superseded
-            and not (item.facts.get("is_read_only") or item.facts.get("is_importing"))
-            and not (key.kind == "lun" and item.missing and key.name.partition("/")[0] in patient)
-        ]
-        return undeclared, [key for key in snapshots if key not in self._wanted]
-
-    def _keep_sources(self, kept: set[Key]) -> None:
-        """A snapshot stays for as long as its store does, and so does what it reads from."""
-        lazy = [i for i in self._found.values() if i.source and i.facts["is_read_only"]]
-        pending: list[Key] = []
-        while pending := pending or [
-            i.key for i in lazy if store_of(i.name) in kept and i.key not in kept
-        ]:
-            if (key := pending.pop()) not in kept:
-                kept.add(key)
-                pending += needs(self._all[key], self._all)
 
     def _find_going(self) -> dict[Key, str]:
         """What has to be taken down, for good or to be made again, each with the reason."""
@@ -325,7 +215,7 @@ class Plan:
             if flaw := checks.unfit_name(item):
                 self._object(key, flaw)
             run = partial(item.rules.rename, old=old, new=key.name)
-            stage = -2 * _LAST_STAGE + NAMES.index(key.kind)
+            stage = -2 * LAST_STAGE + NAMES.index(key.kind)
             yield Step(stage, "rename", key, f"from '{old}'", run, item.where)
 
     def _removals(self) -> Iterator[Step]:
@@ -340,10 +230,10 @@ class Plan:
             if loss and not self._options.destroy_data:
                 self._object(key, f"{reason}, so {loss}; --destroy-data allows that")
             self._check_unplugging(found, reason)
-            stage = _LAST_STAGE if found.rules.is_joined else -self._old_stages[key]
+            stage = LAST_STAGE if found.rules.is_joined else -self._old_stages[key]
             if found.missing and key in self._wanted and key.kind in ("disk", "lun"):
                 # Its volume may yet turn up, and until then the saved call is worth keeping.
-                stage = _AFTER_STORAGE
+                stage = AFTER_STORAGE
             undo = None if loss or found.missing else partial(actions.restore, found=found)
             yield Step(stage, action, key, reason, run, destroys_data=bool(loss), undo=undo)
 
@@ -407,7 +297,7 @@ class Plan:
             if key.kind == "bdev" and (preparation := item.backend.preparation(item.own)):
                 run = partial(actions.prepare, item=item, is_missing=key in self.waiting)
                 # Before anything is taken down, since it may well fail.
-                yield Step(-_LAST_STAGE, "prepare", key, preparation, run, item.where, reveals=True)
+                yield Step(-LAST_STAGE, "prepare", key, preparation, run, item.where, reveals=True)
             if key in self.waiting:
                 continue
             is_new = key not in self.after and not item.rules.is_void(item)
@@ -436,7 +326,7 @@ class Plan:
             is_scsi = key.kind == "disk" and item.settings["type"] == "scsi"
             if is_scsi and (is_new or not self._found[key].facts.get("started")):
                 start = partial(Client.vhost_start_scsi_controller, ctrlr=key.name)
-                yield Step(_LAST_STAGE, "start", key, "", start, item.where)
+                yield Step(LAST_STAGE, "start", key, "", start, item.where)
 
     def _is_stored(self, key: Key, may_appear: bool) -> bool:
         """Whether it may be found on its storage, and then need not be made."""

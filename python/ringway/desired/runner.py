@@ -9,8 +9,9 @@ from ringway.client import Client
 from ringway.desired.document import Document
 from ringway.desired.model import Items, Options
 from ringway.desired.naming import RenamedHost, old_key, survey
-from ringway.desired.planner import Plan, Step
+from ringway.desired.planner import Plan
 from ringway.desired.render import render
+from ringway.desired.steps import Step
 from ringway.errors import RefusedError, RingwayError, TransportError, if_offered
 from ringway.text import printable, printable_lines
 

@@ -178,6 +178,9 @@ class Volumes(Storage):
     def obstacle(self, item: Item, host: Host, wanted: Items, may_appear: bool) -> str | None:
         if item.key in host.items:
             return None
+        # Even if that one is pruned: an empty volume would pass for it.
+        if (uuid := item.settings.get("uuid")) and (other := host.name_of(uuid)) != uuid:
+            return f"its uuid is that of '{other}'; to rename a volume, declare renamed_from"
         return _moved_volume(item, host, wanted) or _origins.obstacle(
             item, host, wanted, may_appear
         )
