@@ -26,6 +26,7 @@ def _ram_mib(layout: Layout) -> int:
 class Daemon(Target):
     client: Client
     drive_options: ClassVar[dict[str, bool]] = {}
+    serves_vhost: ClassVar[bool] = True
 
     def start(self, layout: Layout | None = None) -> None:
         """Start it empty, with room for this layout."""
@@ -48,7 +49,7 @@ class Daemon(Target):
             return str(self.client.call("bdev_rbd_create", name=name, **storage.rbd))
         if storage.kind == "file":
             return self._open_file(storage, name)
-        drive = {"trtype": "PCIe", "traddr": storage.name, **self.drive_options}
+        drive = storage.trid or {"trtype": "PCIe", "traddr": storage.name, **self.drive_options}
         names = self.client.call("bdev_nvme_attach_controller", name=name, **drive)
         if not names:
             raise CannotRunError(f"{storage.name} has no namespace that can be served")
@@ -64,7 +65,8 @@ class Daemon(Target):
     def _start(self, *flags: str, **options: Any) -> None:
         rpc = self.folder / "rpc"
         self.client = self._resources.enter_context(Client(rpc, CALL_SECONDS))
-        flags = ("-S", str(self.folder), "-r", str(rpc), "-m", host.cpu_list(self.cpus), *flags)
+        sockets = ("-S", str(self.folder)) if self.serves_vhost else ()
+        flags = (*sockets, "-r", str(rpc), "-m", host.cpu_list(self.cpus), *flags)
         self._launch([self.program, *flags], self._answers, **options)
 
     def _answers(self) -> bool:
@@ -146,16 +148,18 @@ class Ringway(Daemon):
 
 class Spdk(Daemon):
     name = "spdk"
+    variable: ClassVar[str] = "SPDK_VHOST"
+    program_name: ClassVar[str] = "vhost"
     # Its default buffer caches run out at about this many disks, and the rest hang.
     DISKS_WITH_DEFAULT_CACHES = 24
     BASE_MIB = 1024
 
     @classmethod
     def locate(cls) -> Path:
-        if not (name := os.environ.get("SPDK_VHOST")):
-            raise CannotRunError("SPDK_VHOST does not name SPDK's vhost program")
+        if not (name := os.environ.get(cls.variable)):
+            raise CannotRunError(f"{cls.variable} does not name SPDK's {cls.program_name} program")
         if not (program := host.which(name)):
-            raise CannotRunError(f"SPDK_VHOST is {name}, which is not a program")
+            raise CannotRunError(f"{cls.variable} is {name}, which is not a program")
         return program
 
     def serve(self, layout: Layout) -> None:

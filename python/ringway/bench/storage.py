@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ringway.bench import host
+from ringway.bench import host, nvme_tcp
 from ringway.bench.daemons import Ringway
 from ringway.bench.errors import BenchmarkError, CannotRunError
 from ringway.bench.perf import Perf
@@ -22,6 +22,8 @@ _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGN
 
 def _identity(name: str) -> object:
     """The same for all names of one drive."""
+    if name.startswith(nvme_tcp.SCHEME):
+        return nvme_tcp.parse(name)
     if name.startswith("rbd:") or _PCI_ADDRESS.fullmatch(name):
         return name if name.startswith("rbd:") else name.lower()
     try:
@@ -29,7 +31,7 @@ def _identity(name: str) -> object:
     except OSError as error:
         raise BenchmarkError(
             f"{name}: {error.strerror}; give a file, a block device, a PCI address such as "
-            "0000:01:00.0, or for --remote rbd:POOL/IMAGE"
+            "0000:01:00.0, or for --remote rbd:POOL/IMAGE or tcp://IP_ADDRESS:PORT/NQN"
         ) from None
     if not (stat.S_ISBLK(found.st_mode) or stat.S_ISREG(found.st_mode)):
         raise BenchmarkError(f"{name} is neither a file nor a block device")
@@ -38,6 +40,8 @@ def _identity(name: str) -> object:
 
 def _parse(name: str, settings: Settings, engine: str) -> Storage:
     writable = _identity(name) in map(_identity, [*settings.destroy, *settings.precondition])
+    if name.startswith(nvme_tcp.SCHEME):
+        return nvme_tcp.storage(name, writable)
     if _PCI_ADDRESS.fullmatch(name):
         return Storage("nvme", name.lower(), writable, real=True)
     if not name.startswith("rbd:"):
@@ -61,7 +65,7 @@ def named(settings: Settings, engine: str) -> list[Storage]:
         if identities[index] in identities[:index]:
             raise BenchmarkError(f"{name} is named twice")
     for name in settings.drives:
-        if name.startswith("rbd:"):
+        if name.startswith(("rbd:", nvme_tcp.SCHEME)):
             raise BenchmarkError(f"{name} is no local drive: give it as --remote")
     for flag in ("destroy", "precondition"):
         for name in getattr(settings, flag):
@@ -80,6 +84,8 @@ def probe(storage: Storage, daemon: Ringway) -> Storage:
             (bdev,) = daemon.client.bdev_get_bdevs(daemon.open(storage, "probe"))
         except RpcError as error:
             raise BenchmarkError(f"cannot use {storage.name}: {error.message}") from None
+    if storage.kind == "tcp":
+        storage = replace(storage, nsid=bdev["driver_specific"]["nvme"][0]["ns_data"]["id"])
     return replace(storage, size_bytes=bdev["num_blocks"] * bdev["block_size"])
 
 

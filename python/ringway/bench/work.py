@@ -10,8 +10,8 @@ MAX_VMS = 500
 
 @dataclass(frozen=True)
 class Storage:
-    kind: Literal["null", "ram", "file", "nvme", "rbd"]
-    """A `file` may be a block device. `nvme` is a drive on vfio-pci."""
+    kind: Literal["null", "ram", "file", "nvme", "tcp", "rbd"]
+    """A `file` may be a block device. `nvme` is a drive on vfio-pci, and `tcp` on NVMe/TCP."""
     name: str
     writable: bool = True
     real: bool = False
@@ -19,6 +19,9 @@ class Storage:
     size_bytes: int = 0
     engine: str = "uring"
     rbd: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    trid: Mapping[str, str] = field(default_factory=dict, compare=False)
+    nsid: int = 1
+    """Of the namespace that is used on NVMe/TCP: the first that can be served."""
 
 
 NULL = Storage("null", "null disks")

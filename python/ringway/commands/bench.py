@@ -167,7 +167,7 @@ _folder = click.Path(exists=True, file_okay=False, path_type=Path)
     multiple=True,
     metavar="LIST",
     callback=_names(ROWS),
-    help=f"Of the cases targets and thin: {', '.join(ROWS)}.",
+    help=f"Of the cases targets, thin and fabric: {', '.join(ROWS)}.",
 )
 @click.option(
     "--peers",
@@ -185,7 +185,11 @@ _folder = click.Path(exists=True, file_okay=False, path_type=Path)
     metavar="NAME",
     help="A file, block device or PCI address to measure on. Repeatable.",
 )
-@click.option("--remote", metavar="NAME", help="rbd:POOL/IMAGE, or an NVMe-oF namespace's device.")
+@click.option(
+    "--remote",
+    metavar="NAME",
+    help="rbd:POOL/IMAGE, tcp://IP_ADDRESS:PORT/NQN, or an NVMe-oF namespace's device.",
+)
 @click.option(
     "--destroy",
     multiple=True,

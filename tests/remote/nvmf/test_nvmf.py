@@ -270,3 +270,16 @@ def test_target_that_cannot_be_reached(fabric):
     absent["bdevs"][0]["nsid"] = 9
     assert "no namespace 9; it offers 1, 2" in fabric.apply(absent)["error"]
     assert fabric.backings() == {}
+
+
+def test_the_benchmark_has_the_kernel_s_initiator_as_a_contender(fabric):
+    script = """if True:
+        from ringway.bench import nvme_tcp
+        import sys
+        with nvme_tcp.through_kernel(nvme_tcp.storage(sys.argv[1], False), "uring") as device:
+            print(open(device.name, "rb").read(4).decode())
+    """
+    fabric.guest.run(f"printf mark | dd of=/mnt/{NQN}-1 conv=notrunc")
+    command = shlex.join([sys.executable, "-c", script, f"tcp://127.0.0.1/{NQN}"])
+    assert fabric.guest.run(f"PYTHONPATH={ROOT}/python {command}", 300).stdout == "mark\n"
+    fabric.guest.run("! ls /sys/class/nvme/nvme*")

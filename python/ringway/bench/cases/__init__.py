@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ringway.bench.cases import bdev, density, engines, luks, scaling, simple, targets, thin
+from ringway.bench.cases import bdev, density, engines, fabric, luks, scaling, simple, targets, thin
 from ringway.bench.session import Session
 
 CASES: dict[str, Callable[[Session], None]] = {
@@ -17,10 +17,13 @@ CASES: dict[str, Callable[[Session], None]] = {
     "engines": engines.engines,
     "sequential": simple.sequential,
     "placement": simple.placement,
+    "fabric": fabric.fabric,
     "custom": simple.custom,
 }
 ROWS = {
-    row: case for case, rows in (("targets", targets.ROWS), ("thin", thin.ROWS)) for row in rows
+    row: case
+    for case, rows in (("targets", targets.ROWS), ("thin", thin.ROWS), ("fabric", fabric.ROWS))
+    for row in rows
 }
 """The case that each row belongs to."""
 DEFAULT_CASES = tuple(name for name in CASES if name != "custom")

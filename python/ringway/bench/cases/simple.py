@@ -60,7 +60,7 @@ def placement(session: Session) -> None:
     """
     if not session.remote:
         raise CannotRunError(
-            "it needs --remote, with rbd:POOL/IMAGE or the device of an NVMe-oF namespace"
+            "it needs --remote, with a Ceph image, an NVMe/TCP subsystem or a device"
         )
     places = {"remote": session.remote, "local": session.drive}
     field = [session.contender(OURS, Layout((at,), vms=1), name) for name, at in places.items()]
