@@ -55,7 +55,8 @@ struct nvme_tcp_controller {
     enum nvme_tcp_state state;
     struct nvme_namespaces namespaces;
     uint64_t reconnections, settled_ticks;
-    uint64_t timeouts; /* counted by the queues' user */
+    uint64_t open_ticks; /* when the fence ends */
+    uint64_t timeouts;   /* counted by the queues' user */
 
     /* The rest is for nvme/tcp/. `lock` is never held over a wait. */
     pthread_mutex_t lock;
@@ -71,7 +72,7 @@ struct nvme_tcp_controller {
     bool closing, impatient, path_refuses; /* set by other threads */
     /* The thread's own. */
     unsigned next_path;
-    uint64_t lost_ns, open_ns, partial_since_ns;
+    uint64_t lost_ns, partial_since_ns;
 };
 
 struct nvme_tcp_opening {

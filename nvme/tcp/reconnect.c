@@ -118,13 +118,14 @@ int nvme_tcp_adopt(struct nvme_tcp_controller *controller, struct nvme_tcp_assoc
 {
     struct nvme_command events = {NVME_SET_FEATURES, .dword10 = NVME_FEATURE_EVENTS,
                                   .dword11 = association->identity.events & NVME_EVENTS_NAMESPACES};
+    uint64_t open_ns;
     int rc;
 
     /* A controller may well have no events. */
     if ((rc = nvme_tcp_check(association, MIN(nvme_tcp_admin(association, events, NULL, 0), 0),
                              "Set Features", error)) < 0 ||
         (rc = nvme_tcp_connect_queues(association, reactor_count, error)) < 0 ||
-        (rc = nvme_tcp_fence_cover(association->settle_ms, &controller->open_ns, error)) < 0 ||
+        (rc = nvme_tcp_fence_cover(association->settle_ms, &open_ns, error)) < 0 ||
         (rc = nvme_tcp_follow_survey(controller, association->path.title, survey, error)) < 0)
         return rc;
     nvme_tcp_await_event(association);
@@ -145,8 +146,12 @@ int nvme_tcp_adopt(struct nvme_tcp_controller *controller, struct nvme_tcp_assoc
     store_relaxed(&controller->path_refuses, false);
     controller->partial_since_ns = 0;
     nvme_tcp_queues_start(controller);
-    if (clock_ns() < controller->open_ns)
+
+    uint64_t now = clock_ns();
+    if (now < open_ns) {
+        store_relaxed(&controller->open_ticks, clock_ticks() + ticks_from_ns(open_ns - now));
         store_release(&controller->state, NVME_TCP_FENCED);
+    }
     nvme_tcp_open_gate(controller);
     return 0;
 }

@@ -35,7 +35,7 @@ bool nvme_tcp_reset_is_asked(struct nvme_tcp_controller *controller)
 
 void nvme_tcp_open_gate(struct nvme_tcp_controller *controller)
 {
-    if (controller->state == NVME_TCP_LIVE || clock_ns() < controller->open_ns)
+    if (controller->state == NVME_TCP_LIVE || clock_ticks() < controller->open_ticks)
         return;
     nvme_tcp_queues_admit(controller, 0);
     store_release(&controller->state, NVME_TCP_LIVE);

@@ -59,6 +59,24 @@ static ALWAYS_INLINE bool try_to_send(struct nvme_tcp_channel *channel, struct b
     return rc != -EAGAIN;
 }
 
+static void rest(struct nvme_tcp_channel *channel, struct bdev_io *io)
+{
+    channel->due_ticks = MIN(channel->due_ticks, attempt_of(io)->due_ticks);
+    bdev_io_list_push(&channel->resting, io);
+}
+
+/* During the fence a write may be the retry of a dead daemon's, and so is in doubt from the start.
+ */
+static __attribute__((noinline)) void hold(struct nvme_tcp_channel *channel, struct bdev_io *io)
+{
+    attempt_of(io)->due_ticks = load_relaxed(&channel->controller->open_ticks);
+    if (io->op != BDEV_READ && io->op != BDEV_FLUSH &&
+        attempt_of(io)->due_ticks > reactor_self->now)
+        rest(channel, io);
+    else
+        bdev_backlog_push(&channel->backlog, io);
+}
+
 void nvme_tcp_channel_submit(struct bdev *bdev, struct bdev_io *io)
 {
     struct nvme_bdev *nvme = nvme_bdev_of(bdev);
@@ -66,7 +84,7 @@ void nvme_tcp_channel_submit(struct bdev *bdev, struct bdev_io *io)
 
     *attempt_of(io) = (struct attempt){nvme};
     if (unlikely(channel->backlog.waiting.first) || !try_to_send(channel, io))
-        bdev_backlog_push(&channel->backlog, io);
+        hold(channel, io);
 }
 
 static bool takes_requests(const struct nvme_tcp_queue *queue)
@@ -81,12 +99,6 @@ static unsigned send_backlog(struct nvme_tcp_channel *channel)
     for (; channel->backlog.waiting.first && takes_requests(channel->queue); count++)
         ASSERT(try_to_send(channel, bdev_backlog_pop(&channel->backlog)));
     return count;
-}
-
-static void rest(struct nvme_tcp_channel *channel, struct bdev_io *io)
-{
-    channel->due_ticks = MIN(channel->due_ticks, attempt_of(io)->due_ticks);
-    bdev_io_list_push(&channel->resting, io);
 }
 
 static COLD void wake_rested(struct nvme_tcp_channel *channel)

@@ -16,7 +16,7 @@ from nvme.tcp.steps import (
     note_writes,
     serve,
 )
-from remote.ceph.steps import wait_restored
+from remote.ceph.steps import reset, wait_restored
 from support.nvme_tcp import Namespace
 from support.rig import ONE_CORE
 from support.waiting import wait_until
@@ -52,6 +52,21 @@ def test_a_dead_daemon_s_write_cannot_land_after_its_retry(start, target, saved)
     disk.finish([request])
     assert len(writes) == 1
     assert writes[0] >= death + SETTLE_S
+
+
+def test_a_vm_does_not_stop_while_a_dead_daemon_s_write_can_land(start, start_target):
+    target = start_target(quiesce_ms=2000)
+    rig = start("--state-dir", "state")
+    disk = serve(rig, target)
+    keep_write(target, disk)
+    death = time.monotonic()
+    rig.daemon.kill()
+    rig.daemon.start()
+    wait_restored(rig)
+    disk.reconnect()
+    rig.settle()
+    reset(disk)
+    assert time.monotonic() >= death + SETTLE_S + 2
 
 
 def test_only_a_crash_makes_the_next_daemon_wait(start, start_target):
