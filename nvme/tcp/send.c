@@ -97,6 +97,7 @@ static void advance(struct nvme_tcp_queue *queue, size_t bytes)
     for (bytes += queue->sent; bytes;) {
         struct nvme_tcp_slot *slot = queue->first_queued;
 
+        ASSERT(slot);
         slot->announced = true;
         if (bytes < slot->header.common.bytes)
             break;

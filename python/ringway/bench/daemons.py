@@ -49,7 +49,8 @@ class Daemon(Target):
             return str(self.client.call("bdev_rbd_create", name=name, **storage.rbd))
         if storage.kind == "file":
             return self._open_file(storage, name)
-        drive = storage.trid or {"trtype": "PCIe", "traddr": storage.name, **self.drive_options}
+        pcie: dict[str, object] = {"trtype": "PCIe", "traddr": storage.name, **self.drive_options}
+        drive = storage.trid or pcie
         names = self.client.call("bdev_nvme_attach_controller", name=name, **drive)
         if not names:
             raise CannotRunError(f"{storage.name} has no namespace that can be served")

@@ -14,17 +14,12 @@ _host_nqn = click.option(
 )
 
 
-class _Address(click.ParamType):
-    """Gives the parameters of a path."""
-
-    name = "address"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> dict[str, str]:
-        found = re.fullmatch(r"(?:\[(.+)\]|([^:\[\]]+))(?::(\d+))?|([^\[\]]*:.*:[^\[\]]*)", value)
-        if not found:
-            self.fail("write 192.0.2.1, 192.0.2.1:4420 or [2001:db8::1]:4420", param, ctx)
-        port = {"trsvcid": found[3]} if found[3] else {}
-        return {"traddr": found[1] or found[2] or found[4]} | port
+def _path(text: str) -> dict[str, str]:
+    found = re.fullmatch(r"(?:\[(.+)\]|([^:\[\]]+))(?::(\d+))?|([^\[\]]*:.*:[^\[\]]*)", text)
+    if not found:
+        raise ValueError("write 192.0.2.1, 192.0.2.1:4420 or [2001:db8::1]:4420")
+    port = {"trsvcid": found[3]} if found[3] else {}
+    return {"traddr": found[1] or found[2] or found[4]} | port
 
 
 def _row(path: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +33,7 @@ def _client() -> Client:
 
 
 @click.command()
-@click.argument("address", type=_Address())
+@click.argument("address", type=_path)
 @_host_nqn
 @json_option
 def discover(address: dict[str, str], host_nqn: str | None, as_json: bool) -> None:
@@ -52,7 +47,7 @@ def discover(address: dict[str, str], host_nqn: str | None, as_json: bool) -> No
 
 @click.command()
 @click.argument("name")
-@click.argument("addresses", metavar="ADDRESS...", type=_Address(), nargs=-1, required=True)
+@click.argument("addresses", metavar="ADDRESS...", type=_path, nargs=-1, required=True)
 @click.option("--nqn", required=True, metavar="NQN", help="The subsystem.")
 @_host_nqn
 @click.option("--digests", is_flag=True, help="Check headers and data with CRC-32C.")
@@ -92,7 +87,7 @@ def connect(
 
 @click.command()
 @click.argument("name")
-@click.argument("address", type=_Address(), required=False)
+@click.argument("address", type=_path, required=False)
 @click.option("--force", is_flag=True, help="Even under a connected VM.")
 def disconnect(name: str, address: dict[str, str] | None, force: bool) -> None:
     """Detach an NVMe/TCP subsystem, or with ADDRESS one of its paths. Its data stays."""
