@@ -8,6 +8,8 @@ import uuid
 from collections import namedtuple
 from contextlib import suppress
 
+from lvol.reader import crc32c
+
 NQN = "nqn.2026-01.test:disks"
 DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
 IC_RESPONSE, TERMINATE, COMMAND, RESPONSE, H2C_DATA, C2H_DATA, R2T = 1, 3, 4, 5, 6, 7, 9
@@ -21,20 +23,8 @@ Command = namedtuple("Command", "opcode flags id nsid address length sgl d10 d11
 _COMMAND = struct.Struct("<BBHI16xQI3xB4I8x")
 
 
-def _crc_entry(value):
-    for _ in range(8):
-        value = value >> 1 ^ 0x82F63B78 * (value & 1)
-    return value
-
-
-_CRC_TABLE = [_crc_entry(byte) for byte in range(256)]
-
-
 def digest(data):
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = crc >> 8 ^ _CRC_TABLE[(crc ^ byte) & 0xFF]
-    return struct.pack("<I", crc ^ 0xFFFFFFFF)
+    return struct.pack("<I", crc32c(data))
 
 
 def pdu(kind, specific, data=b"", *, flags=0, digests=0, padding=0):

@@ -1,5 +1,8 @@
 /* Stands in for vhost/transport/own/transport.c: controllers get no sockets, and no thread starts.
  */
+#include <linux/virtio_config.h>
+
+#include "vhost/ring/protocol.h"
 #include "vhost/transport/transport.h"
 
 const struct transport_traits transport_traits = {
