@@ -30,7 +30,7 @@ struct adaptive_poll {
     unsigned sleeps; /* since the last trial */
 };
 
-/* It starts with no polling. */
+/* Starts with a window of 0, so the reactor sleeps at once until it has learnt otherwise. */
 void adaptive_poll_init(struct adaptive_poll *polling);
-/* After a gap of so many ticks has ended in work. Sets the window for the next one. */
+/* Records that work came after an idle gap of so many ticks, and sets the next window. */
 void adaptive_poll_learn(struct adaptive_poll *polling, uint64_t gap);

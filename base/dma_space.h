@@ -6,14 +6,17 @@
 
 #include "base/dma.h"
 
-/* Whole pages of device addresses. */
+/* A range of device addresses, in whole pages. */
 struct dma_extent {
     uint64_t address, bytes;
     unsigned windows; /* that lead to it */
     TAILQ_ENTRY(dma_extent) link;
 };
 
-/* A stretch of our addresses. Several can lead to one extent, since an IOMMU holds on to pages. */
+/*
+ * A range of the daemon's addresses. Several can map to one extent, since an IOMMU holds on to
+ * pages and not to addresses.
+ */
 struct dma_window {
     char *start;
     size_t bytes;
@@ -21,11 +24,11 @@ struct dma_window {
     TAILQ_ENTRY(dma_window) link;
 };
 
-/* Those that have an extent, ascending. */
+/* This lists the windows that have an extent, in order of address. */
 extern TAILQ_HEAD(dma_window_list, dma_window) dma_windows;
 
 size_t dma_page_offset(const void *memory);
-/* Of all the pages that it touches. */
+/* Returns the size in bytes of all the pages that the window touches. */
 uint64_t dma_window_span(const struct dma_window *window);
 uint64_t dma_window_address(const struct dma_window *window);
 

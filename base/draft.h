@@ -1,7 +1,8 @@
 /*
- * Drafts of files that are replaced by a rename. A dead daemon's call can be stuck in the kernel,
- * and go on later. So each process has names of its own, and removes all other drafts before its
- * first write: a late rename then comes before that write, or fails. These calls may wait.
+ * Names the temporary files ("drafts") that are written and then renamed over a real file. A dead
+ * daemon's rename can be stuck in the kernel, and go on later. So each process has names of its
+ * own, and removes all other drafts before its first write: a late rename then comes before that
+ * write, or fails. These calls may block.
  */
 #pragma once
 

@@ -6,7 +6,9 @@
 struct error {
     int code;       /* a negative errno */
     char text[512]; /* which object, what went wrong, and what to do */
-    /* For programs. Without a reason, the code stands for one. docs/rpc.md lists them. */
+    /*
+     * These three are for programs. With no reason, the code implies one. docs/rpc.md lists them.
+     */
     const char *reason;
     const char *kind; /* of the object, or NULL */
     char object[128];

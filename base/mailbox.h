@@ -1,4 +1,4 @@
-/* A list that any thread adds to, with no lock and no allocation, and one at a time empties. */
+/* A lock-free queue with many producers and one consumer at a time. It allocates nothing. */
 #pragma once
 
 #include "base/util.h"

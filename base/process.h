@@ -11,5 +11,5 @@ struct process_id {
 };
 
 struct process_id process_identify(pid_t pid);
-/* True of a zombie too. When in doubt, false. */
+/* Returns true if the process has exited or is a zombie, and false when that is in doubt. */
 bool process_has_ended(struct process_id process);

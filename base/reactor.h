@@ -30,6 +30,7 @@ enum poll_phase {
     POLL_PHASES,
 };
 
+/* A function that a reactor calls in every turn. All three callbacks run on that reactor. */
 struct poller {
     /* Returns how much work it found. */
     unsigned (*poll)(struct poller *poller);
@@ -40,14 +41,14 @@ struct poller {
     struct poller *next;
 };
 
-/* Belongs to the sender, and must live until `run` has been called. */
+/* A call to be made on a reactor. The sender owns it, and keeps it alive until `run` is called. */
 struct message {
     struct mail mail;
     void (*run)(struct message *message);
 };
 
 struct reactor {
-    /* Fixed. */
+    /* These do not change once the reactor runs. */
     unsigned index;      /* below reactor_count */
     int cpu;             /* -1 if it is not pinned */
     uint64_t numa_nodes; /* as in base/numa.h */
@@ -56,24 +57,24 @@ struct reactor {
     int thread_id; /* the kernel's; set as the thread starts */
     uint64_t (*fake_clock)(void);
 
-    /* Written by the reactor alone. */
+    /* Only the reactor writes these. */
     uint64_t now CACHE_ALIGNED; /* ticks, as of the turn's start or of reactor_update_now() */
     struct poller *pollers[POLL_PHASES];
     struct timer_heap timers;
     bool stopping, awaits_silent_device;
     uint64_t start_ticks, busy_ticks;
     uint64_t guest_ticks; /* atomic: when it last answered a guest, or 0 */
-    /* For bdev/core/request.h. Every request touches it, and here that takes no look-up. */
+    /* The per-reactor state of bdev/core/request.h. It is here to spare each request a look-up. */
     uint64_t bdev_state[8] CACHE_ALIGNED;
 
-    /* Shared with senders. */
+    /* Threads that send messages share these with the reactor. */
     struct mailbox mailbox CACHE_ALIGNED;
     bool sleeping;
 };
 
 extern struct reactor *reactors[REACTORS_MAX];
 extern unsigned reactor_count;
-/* NULL on any other thread. */
+/* The reactor that the calling thread is running, or NULL if it runs none. */
 extern __thread struct reactor *reactor_self;
 
 /*
@@ -85,22 +86,38 @@ int reactors_start(const cpu_set_t *cpus, bool always_poll, struct error *error)
 int reactors_start_unpinned(unsigned count, struct error *error);
 /* For tests: the calling thread becomes the only reactor, and calls reactor_turn() itself. */
 void reactors_start_manual(uint64_t (*fake_clock)(void));
+/*
+ * Stops and frees all reactors. The thread that started them calls it, once their users are gone.
+ */
 void reactors_stop(void);
 
-/* Any thread. Messages from one thread run in the order sent. */
+/*
+ * Queues a message and wakes the reactor, without waiting. Any thread may call it. Messages from
+ * one thread run in the order sent.
+ */
 void reactor_send(struct reactor *reactor, struct message *message);
-/* Runs `function` on the reactor and waits for it. Not from another reactor. */
+/*
+ * Runs `function` on the reactor and waits for it to return. On that reactor it is a plain call;
+ * another reactor must not use it. It needs no deadline, because a reactor never blocks.
+ */
 void reactor_call(struct reactor *reactor, void (*function)(void *), void *argument);
-/* Waits for what a reactor will signal. Not on a reactor, except a manual one, which it turns. */
+/*
+ * Waits, with no deadline, until a reactor signals `event`. A task with a claim gives the control
+ * lock up meanwhile. Of the reactors, only a manual one may call it, and runs turns until then.
+ */
 void reactor_await(struct event *event);
 
-/* Any thread. Each time that `fd` becomes readable, or is signalled again, the reactor wakes. */
+/*
+ * Wakes the reactor each time that `fd` becomes readable or is signalled again. The descriptor
+ * stays the caller's, and is never read. Any thread may call these two.
+ */
 int reactor_watch(struct reactor *reactor, int fd);
 void reactor_unwatch(struct reactor *reactor, int fd);
 
 /*
- * Any thread but another reactor. They wait until it is done. A poller may add another, and may
- * remove itself but no other.
+ * These add a poller at the end of a phase, or remove it, and return when that is done. The poller
+ * stays the caller's. Any thread but another reactor may call them. A running poller may add
+ * another, and may remove itself but no other.
  */
 void reactor_add_poller(struct reactor *reactor, enum poll_phase phase, struct poller *poller);
 void reactor_remove_poller(struct reactor *reactor, struct poller *poller);
@@ -110,17 +127,18 @@ struct reactor_times {
     uint64_t idle_ticks; /* polling in vain, or asleep */
 };
 
-/* Any thread. */
+/* Any thread may call these two. Both give ticks (base/clock.h). */
 struct reactor_times reactor_times(const struct reactor *reactor);
 uint64_t reactor_read_clock(const struct reactor *reactor);
 
-/* On the reactor. */
+/* Runs one turn, and returns how much work it found. Only the reactor's thread may call it. */
 unsigned reactor_turn(struct reactor *reactor);
+/* Reads the clock into `now`, and returns it. Only the reactor's thread may call it. */
 uint64_t reactor_update_now(struct reactor *reactor);
 
 /*
- * For a poller, in each turn in which it has commands in flight whose end would wake nobody. The
- * reactor then polls until it has had no work for a millisecond.
+ * A poller calls this in each turn in which it has commands in flight whose completion would not
+ * wake the reactor. The reactor then polls until it has had no work for a millisecond.
  */
 static inline void reactor_keep_polling(void)
 {

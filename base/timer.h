@@ -5,14 +5,15 @@
 
 #define TIMERS_MAX 65536 /* on one reactor; each user asserts its share */
 
-/* Starts as all zeros, but for `fire`. */
+/* The owner zeroes a timer and sets `fire`. A timer is no longer set when `fire` is called. */
 struct timer {
     void (*fire)(struct timer *timer);
     unsigned place; /* in the heap, from 1; 0 when it is not set */
 };
 
-/* On the reactor. `due` is in ticks. Setting a timer that is set moves it. */
+/* Sets a timer for `due`, in ticks, or moves it if it is set. It runs on the timer's reactor. */
 void timer_set(struct timer *timer, uint64_t due);
+/* Does nothing to a timer that is not set. It runs on the timer's reactor. */
 void timer_cancel(struct timer *timer);
 
 static inline bool timer_is_set(const struct timer *timer)
@@ -20,7 +21,7 @@ static inline bool timer_is_set(const struct timer *timer)
     return timer->place;
 }
 
-/* For the reactor itself. */
+/* The rest is for base/reactor.c only. */
 struct timer_heap {
     uint64_t earliest; /* UINT64_MAX when it is empty */
     unsigned count;

@@ -15,6 +15,7 @@
 /* How often to ask bdev_is_stuck(), while waiting for requests to end. */
 #define BDEV_STUCK_CHECK_NS 10000000
 
+/* A range of memory. It names all the requests whose `struct bdev_io` lie in it. */
 struct bdev_span {
     const void *start;
     size_t bytes;
@@ -31,7 +32,7 @@ static inline bool bdev_span_has(struct bdev_span span, const struct bdev_io *io
     return bdev_span_covers(span, bdev_io_root(io));
 }
 
-/* Whether one of the requests has waited for long, and could be cut off. */
+/* Returns whether one of the requests has waited for long, and could be cut off. */
 bool bdev_is_stuck(struct bdev_span requests);
 /*
  * Ends all that can be cut off with -ECANCELED. They may have taken effect in part, and on a remote
@@ -39,7 +40,7 @@ bool bdev_is_stuck(struct bdev_span requests);
  */
 void bdev_cut_off(struct bdev_span requests);
 
-/* For back ends and layers: a place from which requests can be taken back. */
+/* A back end or a layer adds one of these wherever it keeps requests that can be cancelled. */
 struct bdev_holder {
     bool (*is_stuck)(struct bdev_holder *holder, struct bdev_span requests);
     /* It may remove its own holder, and no other. */
@@ -51,7 +52,7 @@ void bdev_holder_add(struct bdev_holder *holder);
 void bdev_holder_remove(struct bdev_holder *holder);
 bool bdev_io_is_overdue(const struct bdev_io *io);
 
-/* Requests that wait for room, oldest first. Starts as all zeros, but for `cancel`. */
+/* Requests that wait for a resource, oldest first. The owner zeroes it and sets `cancel`. */
 struct bdev_backlog {
     struct bdev_io_list waiting;
     /* Ends a request that has been taken out, with -ECANCELED. */
@@ -60,7 +61,7 @@ struct bdev_backlog {
 };
 
 void bdev_backlog_push(struct bdev_backlog *backlog, struct bdev_io *io);
-/* It is not empty. */
+/* Removes and returns the oldest request. The backlog must not be empty. */
 struct bdev_io *bdev_backlog_pop(struct bdev_backlog *backlog);
 
 /* Moves the requests of the span to a list of their own. */

@@ -13,12 +13,15 @@
 bool bdev_is_on(const struct bdev *bdev, const struct bdev *lower);
 /* Refuses a cycle, and a stack that would be too tall. `parent` is NULL if it is yet to be made. */
 int bdev_check_child(const struct bdev *parent, const struct bdev *child, struct error *error);
-/* Both are registered, and have passed that check. The edge goes when either is removed. */
+/*
+ * Adds an edge between two registered bdevs that have passed bdev_check_child(). The edge goes when
+ * either is removed.
+ */
 void bdev_add_child(struct bdev *parent, struct bdev *child);
-/* It does nothing if there is no such edge. */
+/* Removes an edge, if there is one. */
 void bdev_drop_child(struct bdev *parent, struct bdev *child);
 
-/* For bdev/. */
+/* The rest is for bdev/ only. */
 
 void bdev_edges_attach(struct bdev *bdev);
 void bdev_edges_detach(struct bdev *bdev);
@@ -26,5 +29,8 @@ void bdev_edges_detach(struct bdev *bdev);
 void bdev_edges_move(struct bdev *old, struct bdev *successor);
 /* Claims every lowest bdev that any path of edges, up or down, joins with this one. */
 int bdev_claim_lowest(struct bdev *bdev, struct error *error);
-/* Renews what the user's VMs wait for after a kill (base/fd_deps.h). A closed user has nothing. */
+/*
+ * Records which descriptors under the user's bdev must be idle before its VMs are disconnected,
+ * should the daemon be killed (base/fd_deps.h). For a closed user it removes the record.
+ */
 void bdev_user_update_deps(struct bdev_user *user);

@@ -46,8 +46,8 @@ struct bdev_ops {
      */
     bool (*survives_without)(const struct bdev *bdev, const struct bdev *child);
     /*
-     * Optional. What its storage says of the version of its contents, such as when anyone last
-     * wrote to it, or 0. Off the reactors; it may wait.
+     * Optional. Returns a value by which the storage tells versions of its contents apart, such as
+     * the time of the last write, or 0. It runs off the reactors, and may block.
      */
     uint64_t (*stamp)(struct bdev *bdev);
 };
@@ -71,6 +71,7 @@ struct bdev_limits {
     bool private_buffers;   /* it never sees a guest's memory, which can change under a request */
 };
 
+/* With whom a user can share a bdev. This is not a task's claim on a stack (base/control.h). */
 enum bdev_claim {
     BDEV_CLAIM_EXCLUSIVE,
     BDEV_CLAIM_READ,   /* beside other readers */
@@ -99,7 +100,7 @@ struct bdev_user {
      * requests.
      */
     void (*replaced)(struct bdev_user *user);
-    /* It knows what to do with a bdev that `holds_ciphertext`. */
+    /* This is set by a user that may open a bdev with `holds_ciphertext`. */
     bool for_ciphertext;
 
     struct bdev *bdev; /* set while it is open */
@@ -108,7 +109,7 @@ struct bdev_user {
     unsigned awaited_fd_count;
 };
 
-/* See bdev/core/children.h. */
+/* An edge in the graph of bdevs. bdev/core/children.h has the rules. */
 struct bdev_edge {
     struct bdev *parent, *child;
     TAILQ_ENTRY(bdev_edge) child_link, parent_link;
@@ -125,10 +126,10 @@ struct bdev {
     union {
         struct {
             bool on_volume;    /* a logical volume, or built on one */
-            bool diverted;     /* drained or filtered; not for the creator */
-            bool shares_drive; /* it has `flows`; likewise */
+            bool diverted;     /* drained or filtered; set by the core */
+            bool shares_drive; /* it has `flows`; set by the core */
         };
-        uint32_t off_quick_path; /* all three, for one test */
+        uint32_t off_quick_path; /* all three, so that one test covers them */
     };
     /* These four are set by bdev_register(), and are here to be in the first cache line. */
     struct bdev_qos *qos;     /* NULL until it is first given a rate limit */
@@ -141,11 +142,11 @@ struct bdev {
     uint32_t discard_bytes;       /* the least that a discard frees; 0: a physical block */
     uint64_t numa_nodes;          /* a bit for the node that the drive is on; 0 when unknown */
     bool remote;                  /* see bdev/core/remote.h */
-    bool leaves_no_orphans;       /* it is remote, yet nothing that it has ended can still land */
+    bool leaves_no_orphans;       /* remote, but no write can land after its completion */
     bool on_fabric;               /* storage that other hosts can reach, or a split of it */
     bool over_fabric;             /* atomic: such storage is, or has been, anywhere under it */
     bool holds_ciphertext;  /* an encrypted volume: it is opened for no VM, and no other writer */
-    bool is_cover;          /* a layer that stands for its base, and is not listed: bdev_shown() */
+    bool is_cover;          /* an unlisted layer that goes by its base's name: bdev_shown() */
     char alias[NAME_BYTES]; /* a second name, with a slash, or empty: bdev_set_alias() */
 
     /* Set by bdev_register(). */
@@ -167,30 +168,30 @@ struct bdev {
 
     /* A back end adds 1 before it uses a new connection, behind which there may be other data. */
     uint64_t renewals;
-    /* Set by a back end whose I/O can outlive the daemon, as in base/fd_deps.h. Otherwise 0. */
+    /* A back end whose I/O can outlive the daemon sets the descriptor (base/fd_deps.h). Else 0. */
     int awaited_fd;
 };
 
-/* In order of creation, except that a layer always comes after its children. */
+/* This lists all bdevs in order of creation, except that a layer comes after its children. */
 extern TAILQ_HEAD(bdev_list, bdev) bdevs;
 #define bdev_foreach(bdev) TAILQ_FOREACH (bdev, &bdevs, link)
 #define bdev_foreach_child(edge, bdev) TAILQ_FOREACH (edge, &(bdev)->children, child_link)
 #define bdev_foreach_parent(edge, bdev) TAILQ_FOREACH (edge, &(bdev)->parents, parent_link)
 
-/* Any thread. The bdev that calls name, and report, in this one's place. */
+/* Returns the bdev that RPC calls name and report in this one's place. Any thread may call it. */
 static inline const struct bdev *bdev_shown(const struct bdev *bdev)
 {
     return bdev->is_cover ? load_acquire(&bdev->base) : bdev;
 }
 
-/* For messages: its alias, or else its name. */
+/* Returns the name to use in messages: the bdev's alias if it has one, or else its name. */
 static inline const char *bdev_title(const struct bdev *bdev)
 {
     bdev = bdev_shown(bdev);
     return bdev->alias[0] ? bdev->alias : bdev->name;
 }
 
-/* Any thread. */
+/* Returns the size in bytes, which may grow at any time. Any thread may call it. */
 static inline uint64_t bdev_size(const struct bdev *bdev)
 {
     return load_acquire(&bdev->size);

@@ -1,4 +1,7 @@
-/* The door of a bdev that is drained or has a filter (bdev/core/drain.h). On reactors. */
+/*
+ * Intercepts the requests of a bdev that is drained or has a filter (bdev/core/drain.h). All of
+ * this runs on reactors.
+ */
 #pragma once
 
 #include "bdev/core/cancel.h"

@@ -18,14 +18,17 @@ int bdev_drain(struct bdev *bdev, uint64_t timeout_ns, struct error *error);
 /* The same for several at once, none of which is on another. It drains all of them, or none. */
 int bdev_drain_all(struct bdev *const *group, unsigned count, uint64_t timeout_ns,
                    struct error *error);
+/* Ends a drain, and lets the requests that it held go on. */
 void bdev_resume(struct bdev *bdev);
 
-/* The bdev is drained. NULL takes the filter off, which may then be freed. */
+/* Puts a filter on a drained bdev. NULL takes the filter off, which may then be freed. */
 void bdev_set_filter(struct bdev *bdev, struct bdev_filter *filter);
 /* Takes off a filter that holds no request and passes all on. It needs no drain, and no claim. */
 void bdev_clear_filter(struct bdev *bdev);
 
-/* Whether bdev_replace() would work: `successor` is unused and like `old`, whose users can follow.
+/*
+ * Checks that bdev_replace() would work: `successor` must be unused and like `old`, and each user
+ * of `old` must have a `replaced` callback.
  */
 int bdev_check_replace(const struct bdev *old, const struct bdev *successor, struct error *error);
 /*

@@ -53,10 +53,12 @@ const char *bdev_status_name(enum bdev_status status);
 
 /* Judges every bdev now. */
 void bdev_health_refresh(void);
-/* As it was last judged. */
+/* Copies the bdev's health as it was last judged. */
 void bdev_health_get(const struct bdev *bdev, struct bdev_health *health);
 
-/* For bdev/. The names and the edges of bdevs change only between these two. */
+/* The rest is for bdev/ only. */
+
+/* The names and the edges of bdevs may change only between these two calls. */
 void bdev_health_lock(void);
 void bdev_health_unlock(void);
 /* A bdev is attached before it has parents, and detached after them. */

@@ -13,13 +13,16 @@
  */
 void bdev_submit(struct bdev *bdev, struct bdev_io *io);
 
-/* For layers: passes a request on to the bdev below. */
+/* A layer calls this to pass a request on to the bdev below, after adjusting its offset. */
 void bdev_forward(struct bdev *base, struct bdev_io *io);
 
-/* For layers: like bdev_submit(), for a request from bdev_child_init(). */
+/* A layer calls this in place of bdev_submit() for a request from bdev_child_init(). */
 void bdev_submit_child(struct bdev *bdev, struct bdev_io *child);
 
-/* Off the reactors: submits a BDEV_INTERNAL request through one of them, and returns its status. */
+/*
+ * Submits a BDEV_INTERNAL request through a reactor, waits for it with no deadline, and returns its
+ * status. It runs off the reactors. A task with a claim gives the control lock up meanwhile.
+ */
 int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t offset,
                  uint64_t length, void *buffer);
 
@@ -28,5 +31,6 @@ int bdev_io_wait(struct bdev *bdev, enum bdev_op op, unsigned flags, uint64_t of
 /* Gives a bdev a pool of child requests, if it is so deep that a request can run out of frames. */
 void bdev_relay_attach(struct bdev *bdev);
 void bdev_relay_detach(struct bdev *bdev);
+/* These add and remove each reactor's completion poller. */
 void bdev_io_start(void);
 void bdev_io_stop(void);

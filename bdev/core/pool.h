@@ -18,9 +18,12 @@ struct bdev_pool {
     struct bdev_pool_lane *lanes;
 };
 
-/* Off the reactors. The caller has set the first three fields. Slots start at a page. */
+/*
+ * Allocates the slots, which start at a page boundary. The caller has set the first three fields.
+ * It runs off the reactors.
+ */
 void bdev_pool_init(struct bdev_pool *pool, size_t slot_bytes, unsigned slot_count);
-/* No slot is in use. A pool that is all zeros may be freed too. */
+/* Frees a pool that has no slot in use. A pool that is all zeros may be freed too. */
 void bdev_pool_free(struct bdev_pool *pool);
 
 /*
@@ -28,11 +31,11 @@ void bdev_pool_free(struct bdev_pool *pool);
  * which `start` gets later, unless it is cut off meanwhile.
  */
 void *bdev_pool_take(struct bdev_pool *pool, struct bdev_io *io);
-/* On the same reactor. It may call `start`. */
+/* Returns a slot, on the reactor that took it. It may call `start` for a waiting request. */
 void bdev_pool_give(struct bdev_pool *pool, void *slot);
 /*
- * Instead of that, for a slot that storage which hangs is still using: a spare takes its place.
- * The second function follows when the storage has let go. Both may call `start`.
+ * This replaces bdev_pool_give() for a slot that hung storage is still using: a spare slot takes
+ * its place. bdev_pool_take_back() follows once the storage is done with it. Both may call `start`.
  */
 void bdev_pool_set_aside(struct bdev_pool *pool);
 void bdev_pool_take_back(struct bdev_pool *pool, void *slot);

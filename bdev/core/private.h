@@ -8,5 +8,5 @@
 
 /* The creator has set the bdev up as for bdev_register(). The name is only for messages. */
 int bdev_private_begin(struct bdev *bdev, const char *name, struct error *error);
-/* It has no requests left. This does not call its `destroy`. */
+/* Undoes bdev_private_begin(), once no request is in flight. It does not call ops->destroy(). */
 void bdev_private_end(struct bdev *bdev);

@@ -52,16 +52,19 @@ void bdev_qos_set(struct bdev *bdev, const struct qos_settings *settings, struct
 struct qos_settings bdev_qos_settings(const struct bdev *bdev);
 struct qos_group *bdev_qos_group(const struct bdev *bdev);
 
-/* NULL, with `error` filled unless it is NULL, when there is none. */
+/*
+ * Finds a group by name. If there is none it returns NULL, and fills `error` unless that is NULL.
+ */
 struct qos_group *qos_group_find(const char *name, struct error *error);
 struct qos_group *qos_group_create(const char *name, struct error *error);
 void qos_group_set(struct qos_group *group, const struct qos_settings *settings);
-/* Refuses while it has members. */
+/* Deletes a group. It refuses while the group has members. */
 int qos_group_delete(struct qos_group *group, struct error *error);
 
 /*
- * On a reactor, after some request's `unthrottle` has become true. Lets such requests pass. They
- * are still charged. Returns the tick by which they will be paid for, or 0.
+ * A submitter calls this on its reactor after setting the flag that its requests' `unthrottle`
+ * points to. It lets those requests pass, but still charges them. It returns the tick by which the
+ * limits will have paid for them, or 0.
  */
 uint64_t bdev_qos_unthrottle(void);
 /* Grows with each change of any limit, which voids that forecast. Any thread may read it. */

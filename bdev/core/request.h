@@ -13,7 +13,7 @@
 #include "base/reactor.h"
 
 #define BDEV_IO_FRAMES 10
-/* For its statistics, for a filter, and for the layer itself. */
+/* A bdev may use this many frames: one for statistics, one for a filter, and one for itself. */
 #define BDEV_FRAMES_EACH 3
 
 enum bdev_op {
@@ -29,9 +29,8 @@ enum bdev_io_flag {
     BDEV_FUA = 1,       /* write, write-zeroes: durable before it completes */
     BDEV_MAY_UNMAP = 2, /* write-zeroes: may free the space */
     BDEV_INTERNAL = 4,  /* the daemon's own, such as metadata: no rate limit applies */
-    BDEV_PART_PAID = 8, /* write-zeroes: a rate limit has added it, and awaits `zeros_written` */
-    /* Its submitter can vanish unnoticed, so it fails rather than wait for space or for a source.
-     */
+    BDEV_PART_PAID = 8, /* write-zeroes: set by a rate limit, to charge for `zeros_written` */
+    /* The submitter can vanish unnoticed, so the request must not wait for space or a source. */
     BDEV_NEVER_HELD = 16,
 };
 
@@ -54,17 +53,17 @@ struct bdev_link {
 };
 
 struct bdev_io {
-    /* Set by the submitter. `offset` does not survive; the rest and the iovecs do. */
+    /* The submitter sets these. Layers change `offset`, and leave the rest and the iovecs alone. */
     uint8_t op;
     uint8_t flags;
-    uint8_t depth; /* frames in use; not for the submitter */
-    bool paid;     /* it is past the rate limits of all bdevs below; likewise */
+    uint8_t depth; /* frames in use; set by the core */
+    bool paid;     /* it is past the rate limits of all bdevs below; set by the core */
     uint32_t iov_count;
     const struct iovec *iov; /* read, write: exactly `length` bytes, at any alignment */
     uint64_t offset, length;
     void (*done)(struct bdev_io *io);
     const bool
-        *unthrottle; /* may be NULL. While true, the submitter is stopping: do not throttle */
+        *unthrottle; /* may be NULL. True while the submitter stops: skip rate limits */
 
     int status;    /* 0 or a negative errno */
     bool is_whole; /* it came through bdev_submit(), and is no piece of another */
@@ -73,11 +72,14 @@ struct bdev_io {
     struct bdev_link flight;
     struct bdev_frame frames[BDEV_IO_FRAMES];
 
-    /* For whichever layer holds the request; lost when it is passed on. */
+    /* The layer that holds the request may use this. It is lost when the request is passed on. */
     uint64_t scratch[8];
-    /* When a rate limit or a drain last let it pass, or UINT64_MAX while one holds it. First 0. */
+    /*
+     * This is when a rate limit or a drain last let the request pass, or UINT64_MAX while one holds
+     * it. It starts as 0.
+     */
     uint64_t released_ticks;
-    /* Write-zeroes: a back end that has to write the zeros, as it would data, sets how many. */
+    /* A back end that serves write-zeroes by writing data sets this to the bytes written. */
     uint64_t zeros_written;
     /* For bdev/core/qos/share.c, while it stands in for `done`. */
     struct {
@@ -93,7 +95,7 @@ struct bdev_io {
         (type *)(io)->scratch;                                                                     \
     })
 
-/* First in, first out. Starts as all zeros. */
+/* A first-in, first-out list of requests. It starts as all zeros. */
 struct bdev_io_list {
     struct bdev_io *first, *last;
 };
@@ -117,10 +119,10 @@ static inline struct bdev_io *bdev_io_list_pop(struct bdev_io_list *list)
     return io;
 }
 
-/* The function of a child's first frame, whose context is its parent. */
+/* A child request has this function in its first frame, and its parent as the context. */
 bool bdev_child_mark(struct bdev_io *child, void *parent);
 
-/* The request itself, or for a child the topmost of its parents. */
+/* Returns the topmost parent of a child request, or the request itself if it is no child. */
 static inline const struct bdev_io *bdev_io_root(const struct bdev_io *io)
 {
     while (io->depth && io->frames[0].function == bdev_child_mark && io->frames[0].context)
@@ -128,28 +130,34 @@ static inline const struct bdev_io *bdev_io_root(const struct bdev_io *io)
     return io;
 }
 
-/* For a layer that ends a request while a child, which has buffers of its own, is still out. */
+/*
+ * Cuts a child loose, so that a layer can complete the parent while the child is in flight. The
+ * child must have buffers of its own.
+ */
 static inline void bdev_child_orphan(struct bdev_io *child)
 {
     child->frames[0].context = NULL;
     child->unthrottle = NULL;
 }
 
-/* For layers: has `function` called when the request comes back. Once for each layer. */
+/* Has `function` called when the request completes below. A layer may do this once a request. */
 static inline void bdev_on_return(struct bdev_io *io, bdev_return_fn *function, void *context)
 {
     ASSERT(io->depth < BDEV_IO_FRAMES);
     io->frames[io->depth++] = (struct bdev_frame){function, context};
 }
 
-/* For layers and back ends: ends a request. It goes back up in this turn's completion phase. */
+/*
+ * A layer or a back end calls this to end a request, with 0 or a negative errno. The request goes
+ * back up in the reactor's next completion phase, never from inside this call.
+ */
 void bdev_complete(struct bdev_io *io, int status);
-/* The same with -ECANCELED, for a backlog (bdev/core/cancel.h). */
+/* Completes a request with -ECANCELED. It suits a backlog's `cancel` (bdev/core/cancel.h). */
 void bdev_complete_cancelled(struct bdev_io *io);
 
 const char *bdev_op_name(enum bdev_op op);
 
-/* For bdev/core/. A reactor's `bdev_state`. */
+/* What bdev/core/ keeps in each reactor's `bdev_state`. */
 struct bdev_local {
     struct bdev_link flight;
     /*
@@ -168,12 +176,16 @@ static ALWAYS_INLINE struct bdev_local *bdev_local_of(struct reactor *reactor)
     return (struct bdev_local *)reactor->bdev_state;
 }
 
-/* For bdev/. This reactor's requests and pieces, from their start until their `done`: a ring. */
+/*
+ * Returns the head of a circular list of this reactor's requests and fragments in flight, from
+ * their submission until their `done`. It is for bdev/ only.
+ */
 static ALWAYS_INLINE struct bdev_link *bdev_flight(void)
 {
     return &bdev_local_of(reactor_self)->flight;
 }
 
+/* Adds a request to that list. Its completion takes it off again. */
 static ALWAYS_INLINE void bdev_io_track(struct bdev_io *io)
 {
     struct bdev_link *head = bdev_flight(), *newest = head->next;
@@ -183,10 +195,10 @@ static ALWAYS_INLINE void bdev_io_track(struct bdev_io *io)
     store_relaxed(&head->next, &io->flight);
 }
 
-/* Any thread. It does not wake the reactor. */
+/* Returns whether a reactor has requests in flight. Any thread may ask, and it wakes nobody. */
 bool bdev_io_any_in_flight(unsigned reactor_index);
 
-/* For how many ticks it has been waiting for storage. */
+/* Returns for how many ticks a request has waited for storage, since any throttling or drain. */
 static inline uint64_t bdev_io_waited(const struct bdev_io *io, uint64_t now)
 {
     return now - MIN(now, MAX(io->start_ticks, io->released_ticks));

@@ -1,5 +1,7 @@
 /*
- * For bdev/lvol/. Unless noted, these need the store's lock, or a store that is not yet shared.
+ * The functions that the files of bdev/lvol/ share. Unless noted, they need the store's lock, or a
+ * store that no other thread knows yet. docs/volume-format.md defines layer, index, part, slot,
+ * zero mark and intent. "The base" is the bdev that holds the store.
  *
  * Three parties change a store. Any reactor overwrites parts that are checkpointed. One reactor,
  * the writer (writer.h), serves first writes: it owns the free space, and adds to the maps. Whoever
@@ -24,12 +26,15 @@
 
 #define LVOL_BUFFER_BYTES (2 * LVOL_REGION_BYTES_MAX)
 
-/* Bounds that the simulator lowers, to meet them often. */
+/* The simulator lowers these limits, so that it reaches them often. */
 extern struct lvol_bounds {
     uint32_t intents, slots, notes; /* no fewer notes than intents */
 } lvol_bounds;
 
-/* flush.c. Every flush of the store's own, by what it makes durable. */
+/*
+ * flush.c. Each flush that the store makes for itself is named by what it makes durable, so that
+ * the simulator can leave one out and show that it is needed.
+ */
 enum lvol_flush {
     LVOL_FLUSH_OPEN,
     LVOL_FLUSH_ERASE,
@@ -52,10 +57,13 @@ enum lvol_flush {
 
 int lvol_flush_base(struct bdev *base, enum lvol_flush purpose);
 
-/* device.c. Requests to the base that run side by side. Starts as all zeros, but for `base`. */
+/*
+ * device.c. A batch of requests to the base that run in parallel. The caller zeroes it and sets
+ * `base`.
+ */
 struct lvol_batch {
     struct bdev *base;
-    /* Optional. Asked during a wait, whether to cut off what can be cut off. */
+    /* Optional. It is asked during a wait, and returns true to cancel what can be cancelled. */
     bool (*gives_up)(const void *context, uint64_t waited_ns);
     const void *context;
     int status; /* the first failure, after which nothing more is sent */
@@ -69,21 +77,27 @@ struct lvol_batch {
     } transfers[32];
 };
 
-/* Joins neighbours. May wait for what was added before. */
+/* Adds a request, or extends the last one if they are adjacent. A full batch is run first. */
 void lvol_batch_add(struct lvol_batch *batch, enum bdev_op op, uint64_t offset, uint64_t length,
                     void *buffer);
-/* Optional: sends what was added. Nothing more may be added before the wait. */
+/* Submits the batch without waiting. Nothing more may be added before lvol_batch_wait(). */
 void lvol_batch_start(struct lvol_batch *batch);
+/* Submits the batch if need be, waits for it, and returns the first failure or 0. */
 int lvol_batch_wait(struct lvol_batch *batch);
-/* These fail the store when they fail. */
+/* These flush the base, or write to it (zeros, if `data` is NULL). An error fails the store. */
 int lvol_flush(struct lvol_store *store, enum lvol_flush purpose);
 int lvol_write_metadata(struct lvol_store *store, uint64_t offset, uint64_t length, void *data);
-/* Any thread. */
+/*
+ * Unless `rc` is 0, marks the store as failed and returns -EIO. A failed store changes nothing
+ * until it is opened again. Any thread may call it.
+ */
 int lvol_fail_store(struct lvol_store *store, int rc, const char *what);
-/* Any thread. Fails the store after a failed flush, by which the base may have dropped writes. */
+/* Does the same after a failed flush, when the base may have dropped writes. */
 int lvol_fail_flush(struct lvol_store *store, int rc);
 
-/* copier.c. Copies between clusters, through the store's buffer. Starts as zeros, but for `store`.
+/*
+ * copier.c. Copies between clusters through the store's buffer. The caller zeroes it and sets
+ * `store`.
  */
 struct lvol_copier {
     struct lvol_store *store;
@@ -104,16 +118,25 @@ void lvol_copy_parts(struct lvol_copier *copier, uint32_t entry, uint32_t to_clu
 int lvol_copier_finish(struct lvol_copier *copier);
 
 /* header.c */
+
+/* Reads both superblocks, and keeps a valid one. -ENOENT means that the base holds no store. */
 int lvol_read_super(struct lvol_store *store, struct error *error);
+/* Writes copy 0 or 1 of the superblock, and does not flush. */
 int lvol_write_super(struct lvol_store *store, unsigned copy);
-/* Sets the runs and store->catalog, with no records, and points at the whole catalog in the store's
- * buffer. */
+/*
+ * Reads the newest valid catalog. It sets the runs and store->catalog, but makes no layers. It
+ * points `stored` at the whole catalog, in the store's buffer.
+ */
 int lvol_read_catalog(struct lvol_store *store, const struct lvol_catalog **stored,
                       struct error *error);
 /* Reads both superblocks and catalogs again, and notes those that are not as they should be. */
 void lvol_check_header(struct lvol_store *store, struct lvol_findings *findings);
+/* Writes both superblocks and both catalogs again. */
 int lvol_rewrite_header(struct lvol_store *store);
-/* Writes the catalog as it is in memory. -EMLINK, with nothing written, if it is too long. */
+/*
+ * Makes the catalog in memory durable, in both copies. If it is too long, the result is -EMLINK and
+ * nothing is written.
+ */
 int lvol_commit(struct lvol_store *store);
 /* Gives the store a new UUID, together with the catalog as it is in memory. Atomic. */
 int lvol_commit_with_new_uuid(struct lvol_store *store);
@@ -122,10 +145,13 @@ uint32_t lvol_layers_max(const struct lvol_store *store);
 /* catalog.c. The catalog's records and its tail. */
 size_t lvol_catalog_bytes(const struct lvol_store *store);
 void lvol_catalog_encode(const struct lvol_store *store, struct lvol_catalog *catalog);
-/* `catalog` may be any LVOL_REGION_BYTES_MAX bytes. 0 if its length would be impossible. */
+/*
+ * Returns the length of a catalog that was read, or 0 if that is impossible. `catalog` may be any
+ * LVOL_REGION_BYTES_MAX bytes.
+ */
 size_t lvol_catalog_length(const struct lvol_store *store, const struct lvol_catalog *catalog);
 bool lvol_catalog_is_whole(const struct lvol_catalog *catalog);
-/* Returns false if there are too many. */
+/* Copies the runs from a catalog that was read. Returns false if there are too many. */
 bool lvol_catalog_load_runs(struct lvol_store *store, const struct lvol_catalog *stored);
 /* Makes the layers. Returns 0 or -ENOMEM. */
 int lvol_catalog_load(struct lvol_store *store, const struct lvol_catalog *catalog,
@@ -137,17 +163,19 @@ uint32_t lvol_area_sectors(const struct lvol_store *store, enum lvol_area area);
 /* Returns how many sectors lie together from this one on, and 0 beyond the area's end. */
 uint32_t lvol_area_locate(const struct lvol_store *store, enum lvol_area area, uint32_t sector,
                           uint64_t *offset);
-/* How long a catalog may be. */
+/* Returns how many bytes a catalog may have. */
 uint64_t lvol_catalog_room(const struct lvol_store *store);
 /* Takes the runs' clusters out of the free space, from run `first` on. */
 void lvol_areas_mark_used(struct lvol_store *store, uint32_t first);
-/* With the writer paused. Gives the areas what the store's size asks for, as far as there is room.
+/*
+ * Enlarges the areas to suit the store's size, as far as there is room, and commits the catalog if
+ * they have changed or with `commit_anyway`. The writer must be paused.
  */
 int lvol_areas_provide(struct lvol_store *store, bool commit_anyway);
 
 /* scan.c. Reads sectors of an area in order, through the buffer. `sector` is NULL if unreadable. */
 typedef bool lvol_visit_fn(void *context, uint32_t number, struct lvol_sector *sector);
-/* It ends early if `visit` returns false. */
+/* Calls `visit` for each sector from `first` up to `end`, or until it returns false. */
 void lvol_scan(struct lvol_store *store, enum lvol_area area, uint32_t first, uint32_t end,
                lvol_visit_fn *visit, void *context);
 
@@ -165,7 +193,7 @@ int lvol_table_commit_owners(struct lvol_store *store, enum lvol_flush purpose);
 
 /* bits.c */
 int lvol_bits_grow(struct lvol_bits *bits, uint32_t count);
-/* The lowest bit that is set, or UINT32_MAX. */
+/* Returns the number of the lowest bit that is set, or UINT32_MAX. */
 uint32_t lvol_bits_lowest(struct lvol_bits *bits);
 
 static inline bool lvol_bits_has(const struct lvol_bits *bits, uint32_t number)
@@ -185,68 +213,97 @@ static inline void lvol_bits_clear(struct lvol_bits *bits, uint32_t number)
 }
 
 /* space.c. Unless noted, for the writer, or with the writer paused. */
+
+/* space.c. Unless noted, the caller is the writer or has paused it. */
+
 /* Makes room in memory for more clusters than `old_count`. The new ones are free. */
 int lvol_space_extend(struct lvol_store *store, uint32_t old_count, uint32_t cluster_count);
 void lvol_space_free(struct lvol_store *store);
 /* Whether the store has a cluster for the layer, even if none can be taken at this moment. */
 bool lvol_has_room(struct lvol *lvol);
-/* Chooses a cluster for the layer's index, and takes it. 0 when none can be taken now. */
+/* Allocates a cluster for the layer's index. Returns 0 if none can be taken now. */
 uint32_t lvol_take_cluster(struct lvol *lvol, uint32_t index);
-/* It is free. */
+/* Allocates the given cluster, which must be free. */
 void lvol_take_this_cluster(struct lvol_store *store, uint32_t cluster);
+/* Frees a cluster. `clear` says whether the worker is to discard or zero it later. */
 void lvol_release_cluster(struct lvol_store *store, uint32_t cluster, enum lvol_clear clear);
-/* Follows any change of sizes, flags or owners that the writer did not make. */
+/*
+ * Counts again what thick volumes have reserved, and what quotas are charged. It must follow any
+ * change of sizes, flags or owners that the writer did not make.
+ */
 void lvol_count_reserved(struct lvol_store *store);
-/* With the lock, and the writer running. Clears freed clusters, up to `bytes` but at least one. */
+/*
+ * Discards or zeroes freed clusters, up to `bytes` but at least one, and returns whether there were
+ * any. It needs the lock, and the writer must be running.
+ */
 bool lvol_clear_freed(struct lvol_store *store, uint64_t bytes);
 
-/* slots.c. Unless noted, with the writer paused. */
+/* slots.c. Unless noted, the writer must be paused. */
+
+/* Returns how many slots a store of that many clusters should have. */
 uint32_t lvol_slots_wanted(const struct lvol_store *store, uint32_t cluster_count);
-/* With the control lock too. Makes room for that many. It takes memory only as they are used. */
+/*
+ * Reserves address space for that many slots, which take memory only once they are used. It needs
+ * the control lock too.
+ */
 int lvol_slots_reserve(struct lvol_store *store, uint32_t cluster_count);
-/* With the writer running too. Puts more slots to use. Returns 1 if it did, or 0 at the limit. */
+/*
+ * Puts more slots to use. Returns 1 if it did, 0 at the limit, or a negative errno. The writer may
+ * be running.
+ */
 int lvol_slots_extend(struct lvol_store *store);
-/* For the writer too. LVOL_NO_SLOT when there is none. */
+/* Allocates a slot, or returns LVOL_NO_SLOT. The writer may call this too. */
 uint32_t lvol_take_slot(struct lvol_store *store, uint32_t key, uint32_t under);
 void lvol_release_slot(struct lvol_store *store, uint32_t number);
-/* With the writer running too. Sets what the next commit writes for the slot. */
+/* Sets what the next commit writes for the slot. The writer may be running. */
 void lvol_store_slot(struct lvol_store *store, uint32_t number, int stored);
 /*
- * Likewise. Adds valid parts to a cluster of the layer's, for the next commit. Returns whether the
- * cluster is whole then. If so, its slot may be cleared once that commit is done, and no sooner.
+ * Adds valid parts to one of the layer's clusters, for the next commit, and returns whether that
+ * makes the cluster whole. If so, its slot may be cleared once that commit is done, and no sooner.
+ * The writer may be running.
  */
 bool lvol_store_parts(struct lvol *lvol, uint32_t index, uint32_t number,
                       const struct lvol_parts *parts);
 bool lvol_has_mark(const struct lvol *lvol, uint32_t index);
-/* Ahead of a round of marks. Puts more slots to use, if few are left. */
+/* Puts more slots to use if few are left. It is called before a batch of zero marks is set. */
 void lvol_supply_marks(struct lvol_store *store);
 /* Makes sure that the layer has a slot for that mark. False if no slot or memory can be had. */
 bool lvol_prepare_mark(struct lvol *lvol, uint32_t index);
-/* For the next commit. The map is the caller's to change. */
+/* Sets a prepared zero mark, for the next commit. The caller must update the map. */
 void lvol_set_mark(struct lvol *lvol, uint32_t index);
 /* Gives the layer a table of mark slots that covers `size`. Returns 0 or -ENOMEM. */
 int lvol_marks_grow(struct lvol *lvol, uint64_t size);
 void lvol_marks_release(struct lvol *lvol);
 
 /* view.c. What a layer shows. */
-/* On a reactor too. The bytes `from` to `to` of a cluster start in this cluster, hole or zeros. */
+
+/* view.c. What a layer shows. */
+
+/* Where a stretch of data is read from: a cluster, LVOL_HOLE or LVOL_ZEROS. */
 struct lvol_source {
     uint32_t cluster;
     uint32_t end;        /* within the cluster, at most `to` */
     bool may_be_dropped; /* by a drive whose flush has failed, and would then show old data */
 };
 
+/*
+ * Follows a map entry to the source of byte `from` of its cluster, and finds how far toward `to`
+ * that source goes. Reactors may call it too.
+ */
 struct lvol_source lvol_resolve(const struct lvol_store *store, uint32_t entry, uint32_t from,
                                 uint32_t to);
-/* On a reactor too. Whether damage has made it unknown if the layer shows this. */
+/* Returns whether damage has made it unknown if the layer shows this. Reactors may call it too. */
 bool lvol_is_lost(const struct lvol *lvol, struct lvol_source source);
-/* The cluster that the layer itself has at `index`, or 0. The log must be empty. */
+/* Returns the cluster that the layer itself has at `index`, or 0. The log must be empty. */
 uint32_t lvol_own_cluster(const struct lvol *lvol, uint32_t index);
-/* The entry that the layer would have at `index` without a cluster of its own. */
+/* Returns the entry that the layer would have at `index` without a cluster of its own. */
 uint32_t lvol_inherited(const struct lvol *lvol, uint32_t index);
-/* With the writer paused. Lets lvol_map_set() change `index`. Returns 0 or -ENOMEM. */
+/*
+ * Gives the layer its own copy of the map's leaf for `index`, so that lvol_map_set() may change it.
+ * Returns 0 or -ENOMEM. The writer must be paused.
+ */
 int lvol_own_leaf(struct lvol *lvol, uint32_t index);
-/* `entry`, with LVOL_IN_PLACE if the layer may write. It is for a cluster of the layer's own. */
+/* Takes the entry of a cluster that the layer owns, and adds LVOL_IN_PLACE if it is writable. */
 uint32_t lvol_own_entry(const struct lvol *lvol, uint32_t entry);
 /* With the writer paused. Brings an entry in a leaf of its own up to date with what it inherits. */
 void lvol_inherit_again(struct lvol *lvol, uint32_t index);
@@ -265,14 +322,15 @@ void lvol_publish_layers(struct lvol_store *store);
  * NULL.
  */
 int lvol_fill(struct lvol *lvol, const uint32_t *indexes, uint32_t count, const char *fetched);
-/* With the writer paused. */
+/* Does the same for a caller that has paused the writer. */
 int lvol_fill_paused(struct lvol *lvol, const uint32_t *indexes, uint32_t count,
                      const char *fetched);
-/* Likewise. Frees a slot by filling its cluster, and says whether it did. */
+/* Frees a slot by filling its cluster, and returns whether it did. The writer must be paused. */
 bool lvol_fill_for_slots(struct lvol_store *store);
 
-/* traffic.c. Waits for all requests that are at the base now. Later ones see the maps as they are.
- */
+/* traffic.c */
+
+/* Waits for the requests that are in flight at the base now. Later ones see the current maps. */
 void lvol_quiesce(struct lvol_store *store);
 /* Waits only until each reactor has left the code that it is running now. */
 void lvol_barrier(void);
@@ -284,10 +342,12 @@ int lvol_checkpoint(struct lvol_store *store);
 int lvol_pause(struct lvol_store *store);
 /* Follows each pause, even a failed one. Pauses do not nest. */
 void lvol_resume(struct lvol_store *store);
-/* The writer is paused, and the tables have all that the log says. Makes the log durably empty. */
+/* Makes the log durably empty. The writer must be paused, and every intent checkpointed. */
 int lvol_erase_log(struct lvol_store *store, uint32_t first_sector, uint32_t end_sector);
 
-/* worker.c. The first six are called without the lock. */
+/* worker.c. The first six functions are called without the lock. */
+
+/* The kinds of work that the store's worker thread can be asked for. */
 enum lvol_want {
     LVOL_WANT_REPAIR = 1,
     LVOL_WANT_CHECKPOINT = 2,
@@ -296,23 +356,33 @@ enum lvol_want {
     LVOL_WANT_EMPTY_LOG = 16,
 };
 
-/* Any thread. Wakes the worker. */
+/* Asks the worker for that work, and wakes it. Any thread may call these two. */
 void lvol_want(struct lvol_store *store, enum lvol_want want);
 void lvol_wake_worker(struct lvol_store *store);
+/* Takes the store's lock, in order of arrival. A task gives the control lock up while it waits. */
 void lvol_lock(struct lvol_store *store);
 int lvol_worker_start(struct lvol_store *store, struct error *error);
 void lvol_worker_stop(struct lvol_store *store);
-/* Takes the lock for a change and pauses the writer, unless the store can take none. */
+/*
+ * Begins a change: it takes the lock and pauses the writer. If the store is read-only or has
+ * failed, it returns an error and does not keep the lock.
+ */
 int lvol_begin(struct lvol_store *store, struct error *error);
-/* Without the lock too. Refuses as lvol_begin() would. */
+/* Refuses as lvol_begin() would, but begins nothing. It is called without the lock. */
 int lvol_check_changeable(struct lvol_store *store, struct error *error);
-/* Ends what lvol_begin() began. */
+/* Ends a change: it resumes the writer, and then does as lvol_unlock(). */
 int lvol_end(struct lvol_store *store, int rc, struct error *error);
-/* Gives the lock up. A failure that has no message yet, `rc`, gets one. */
+/*
+ * Releases the lock. If `rc` is a failure, it fills `error` unless that has a message already, and
+ * returns the error's code.
+ */
 int lvol_unlock(struct lvol_store *store, int rc, struct error *error);
 
-/* repair.c. Comes before any change or write. The first time, it repairs what a crash or damage
- * left.
+/* repair.c */
+
+/*
+ * Must come before any change or write. The first time, it repairs what a crash or damage has left.
+ * It returns -EROFS for a read-only store, and -EIO for a failed one.
  */
 int lvol_prepare_change(struct lvol_store *store);
 /*
@@ -330,18 +400,21 @@ int lvol_extent(struct bdev *bdev, struct bdev *snapshot, uint64_t offset,
                 struct bdev_extent *extent);
 
 /* layer.c */
-/* NULL when there is no memory for it. Its map is empty. */
+
+/* layer.c */
+
+/* Allocates a layer with an empty map, or returns NULL if there is no memory for it. */
 struct lvol *lvol_layer_new(struct lvol_store *store, const struct lvol_record *record);
-/* `parent` and `heir`, which may be NULL, are the layers that it has shared leaves with. */
+/* Frees a layer, but not the leaves that it shares with `parent` or `heir`. Both may be NULL. */
 void lvol_layer_free(struct lvol *lvol, const struct lvol *parent, const struct lvol *heir);
 struct lvol *lvol_layer_find(const struct lvol_store *store, uint32_t id);
 void lvol_layer_insert(struct lvol *lvol);
 void lvol_layer_remove(struct lvol *lvol);
 void lvol_set_parent(struct lvol *lvol, struct lvol *parent);
 enum lvol_clear lvol_clear_of(const struct lvol *lvol);
-/* In seconds since 1970. */
+/* Returns the time in seconds since 1970. */
 uint64_t lvol_now(void);
-/* With the control lock. */
+/* Registers the layer as a bdev. It needs the control lock. */
 int lvol_register(struct lvol *lvol, struct error *error);
 /* Fills in what bdev_register() needs of a bdev that shows this layer. */
 int lvol_describe(const struct lvol *lvol, struct bdev *bdev, struct error *error);
@@ -355,14 +428,17 @@ bool lvol_has_memory(uint64_t bytes);
 /* volume.c. With the control lock. */
 int lvol_check_free_name(const struct lvol_store *store, const char *name, struct error *error);
 int lvol_check_writable(const struct lvol *lvol, const char *advice, struct error *error);
+
+/* The rest of volume.c is for between lvol_begin() and lvol_end(). */
+
 /*
- * This and the rest are for between lvol_begin() and lvol_end(). Returns a layer with the next id,
- * which is not in the catalog yet. With a `name` it is a bdev already, since that can fail; the
- * claim on the stack keeps all but queries off it. With no UUID in the record, it gets one.
+ * Returns a layer with the next id, which is not in the catalog yet. With a `name` it is already
+ * registered as a bdev, since that can fail; the claim on the stack keeps all but queries off it.
+ * If the record has no UUID, it gets one.
  */
 struct lvol *lvol_add_layer(struct lvol_store *store, struct lvol_record record, const char *name,
                             struct error *error);
-/* Puts it into the catalog, or else abandons it. `parent` may be NULL. */
+/* Commits a layer from lvol_add_layer() to the catalog, or else frees it. `parent` may be NULL. */
 int lvol_commit_new(struct lvol *lvol, struct lvol *parent);
 /* Undoes lvol_add_layer(). `lender` is the layer whose leaves it has borrowed, if any. */
 void lvol_abandon_layer(struct lvol *created, const struct lvol *lender);
@@ -376,25 +452,35 @@ void lvol_thaw(struct lvol *lvol);
 /* Waits until the writes that were let through have ended, and are durable. */
 int lvol_await_frozen(struct lvol_store *store);
 
+/* snapshot.c. It too is for between lvol_begin() and lvol_end(). */
+
 /*
- * snapshot.c. Likewise. Gives a layer an id that was never used, and lies between those of its
- * parent and its children. To that end it takes a snapshot and deletes it, so a crash does no harm.
+ * Gives a layer an id that was never used, and lies between those of its parent and its children.
+ * To that end it takes a snapshot and deletes it, so a crash does no harm.
  */
 int lvol_renumber(struct lvol *lvol, uint32_t id, struct error *error);
 
 /* merge.c. With the writer paused. */
+
+/* merge.c. Unless noted, the writer must be paused. */
+
 /* Hands some clusters of a hidden layer to its only child. Returns 1, or 0 if there are none. */
 int lvol_merge_some(struct lvol_store *store);
-/* This needs no pause. */
+/* Returns whether any hidden layer has clusters to hand down. The writer may be running. */
 bool lvol_has_merges(const struct lvol_store *store);
 /*
  * With the control lock too. Frees a layer that has left the catalog, and its clusters unless the
  * commit failed with `rc`. `parent` and `heir` are as for lvol_layer_free().
  */
 int lvol_dispose(struct lvol *gone, const struct lvol *parent, const struct lvol *heir, int rc);
-/* Likewise. Merges and drops all hidden layers that are no longer needed, however long it takes. */
+/*
+ * Merges and drops all hidden layers that are no longer needed, however long it takes. It needs the
+ * control lock too.
+ */
 int lvol_merge_all(struct lvol_store *store);
-/* Likewise, in place of lvol_end(). Merges and drops the hidden layers that are no longer needed.
+/*
+ * Takes the place of lvol_end(), and merges and drops the hidden layers that are no longer needed.
+ * It leaves a long merge to the worker, and needs the control lock too.
  */
 int lvol_end_and_merge(struct lvol_store *store, struct error *error);
 
@@ -406,7 +492,9 @@ int lvol_store_alloc_state(struct lvol_store *store);
 int lvol_store_publish(struct lvol_store *store, struct error *error);
 int lvol_store_check_name(const char *name, struct error *error);
 
-/* load.c. With the control lock. Reads a store that is not open, and neither lists nor judges it.
+/*
+ * load.c. Reads a store that is not open into memory, and reports damage in `findings`. It does not
+ * list the store, nor decide whether it may be used. It needs the control lock.
  */
 int lvol_load(struct lvol_store *store, struct lvol_findings *findings, struct error *error);
 void lvol_note_damage(struct lvol_findings *findings, const char *format, ...) PRINTF(2);
@@ -441,7 +529,7 @@ int lvol_recognise(struct lvol_store *store, char what[LVOL_WHAT_BYTES], struct 
 /* Whether a catalog is left where a store has them. Uses the buffer. */
 bool lvol_has_remains(struct lvol_store *store);
 
-/* Any thread. */
+/* Any thread may call the rest. */
 
 static inline uint64_t lvol_offset_of(const struct lvol_store *store, uint32_t cluster)
 {
@@ -469,6 +557,6 @@ static inline const struct lvol_map *lvol_map_of(const struct lvol *lvol)
     return lvol ? &lvol->map : NULL;
 }
 
-/* Through the entries with data in the layer's own leaves. Not all of them are its own clusters. */
+/* Loops over the entries with data in the layer's own leaves. Some may be ancestors' clusters. */
 #define lvol_foreach_entry(lvol, index, entry)                                                     \
     lvol_map_foreach_own (&(lvol)->map, lvol_map_of((lvol)->parent), index, entry)

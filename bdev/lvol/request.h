@@ -56,7 +56,7 @@ struct lvol_lane {
     struct lvol_fragment fragments[LVOL_FRAGMENTS];
 };
 
-/* What is to be done with the next stretch of a request. */
+/* Where the next stretch of a request has to go. */
 struct lvol_route {
     enum {
         LVOL_ROUTE_BASE,
@@ -93,7 +93,7 @@ void lvol_sync(struct lvol *lvol, struct bdev_io *io);
 void lvol_hold_or_fail(struct bdev_io *io);
 /* Holds a request whose source is not ready, if it may wait, and says so. */
 bool lvol_hold_for_source(struct bdev_io *io, bool is_brief);
-/* It is no longer waiting for either. */
+/* Stops counting a request as waiting for space or for a source. */
 void lvol_end_hold(struct bdev_io *io);
 
 static inline struct lvol_request *lvol_request_of(struct bdev_io *io)

@@ -22,7 +22,10 @@ struct lvol {
     /* Reactors read these. */
     struct lvol_store *store;
     struct lvol_map map;
-    /* How many entries, from the first cluster's, a read or a write may follow with no more ado. */
+    /*
+     * A read or a write takes the fast path if its map entry, counted from LVOL_FIRST_CLUSTER, is
+     * below this. So 0 turns the fast path off.
+     */
     uint32_t plain_reads, plain_writes;
     uint32_t doubt_floor; /* the newest damaged layer of its chain, or 0 */
     bool is_frozen;       /* read-only or hidden */

@@ -61,8 +61,10 @@ struct lvol_entry {
     bool failed;
 };
 
-/* Positions count intents, and never go back. The pending ones below `confirmed` are on the
- * drive. */
+/*
+ * Positions count intents, and never go back. The intents from `checkpointed` up to `confirmed` are
+ * in the drive's log.
+ */
 struct lvol_log {
     uint32_t room, capacity; /* of `entries` and the memory log, and of the drive's log */
     uint32_t promised;
@@ -163,7 +165,7 @@ bool lvol_log_allows_rewrite(struct lvol_log *log, const struct lvol_overlay *ov
                              const struct lvol_step *step);
 void lvol_log_note_rewrite(struct lvol_log *log, const struct lvol_overlay *overlay,
                            const struct lvol_step *step);
-/* Every intent is checkpointed, and the drive's log has been erased. */
+/* Starts the log anew. Every intent must be checkpointed, and the drive's log erased. */
 void lvol_log_restart(struct lvol_log *log, uint32_t capacity);
 
 /* Any thread. A fabric's target can lose its cache in an outage, and fail no flush afterwards. */

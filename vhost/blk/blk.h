@@ -36,10 +36,10 @@ struct vhost_blk {
 extern const struct vhost_device_ops vhost_blk_ops;
 extern const struct queue_handler vhost_blk_handler;
 
-/* With the control lock. */
+/* Creates and publishes a controller that serves `bdev`. These two need the control lock. */
 int vhost_blk_create(const struct vhost_blk_options *options, struct bdev *bdev,
                      struct error *error);
-/* For one that has lost its bdev. Refuses any but the same disk. */
+/* Gives a controller that has lost its bdev the same disk back. It refuses any other. */
 int vhost_blk_reattach(struct vhost_blk *blk, struct bdev *bdev, struct error *error);
 
 static inline struct vhost_blk *blk_of(const struct vhost_controller *controller)

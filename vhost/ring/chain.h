@@ -9,15 +9,20 @@ enum chain_result {
     CHAIN_ABANDONED, /* it was malformed, and has been passed to vhost_request_abandon() */
 };
 
-/* For a request that was just taken. Starts fetching what its first descriptor leads to. */
+/* Prefetches what the first descriptor of a newly taken request points to. */
 void chain_prefetch(struct vhost_request *request);
-/* After chain_prefetch(). Fills in the request's buffers, and starts fetching both of its ends. */
+/* Fills in the request's buffers, and prefetches both of its ends. It follows chain_prefetch(). */
 enum chain_result chain_resolve(struct vhost_request *request);
-/* The same, faster, for as many as have the commonest shape. Returns how many are ready. */
+/*
+ * A fast path of chain_resolve() for the commonest shape of request. It returns how many requests,
+ * from the first on, it has made ready. The caller resolves the rest one by one.
+ */
 unsigned chain_resolve_simple(struct vhost_request *const *requests, unsigned count);
-/* During a migration, when the request has ended: marks its writable buffers as dirty. */
+/* Marks a completed request's writable buffers in the dirty log, during a migration. */
 void chain_log(const struct vhost_request *request);
-/* For one that is ready: whether it reaches into a range of the driver's. Adds its cost to *steps.
+/*
+ * Returns whether a ready request uses any of the driver's addresses from `first` to `last`. It
+ * adds the work that this took to *steps.
  */
 bool chain_touches(const struct vhost_request *request, uint64_t first, uint64_t last,
                    unsigned *steps);

@@ -12,7 +12,10 @@
 
 #include "vhost/ring/queue.h"
 
-/* As the queue starts. Its hold_timer is then set for as long as it must take no new request. */
+/* Is called as the queue starts. It sets hold_timer for as long as the queue must take nothing. */
 void hold_start(struct vhost_queue *queue);
-/* For the first deferred request, at `step` of its walk. With no `miss`, the IOMMU cannot help. */
+/*
+ * Makes the first deferred request wait for the address that it lacks at `step` of its descriptor
+ * walk. `miss` is what to ask the IOMMU for, or NULL if the IOMMU cannot help.
+ */
 void hold_for_address(struct vhost_queue *queue, const struct iotlb_miss *miss, unsigned step);

@@ -24,12 +24,18 @@ struct iotlb_miss {
     bool writable;
 };
 
-/* A copy with `range` in place of all that it overlaps. With no permissions, that leaves a hole. */
+/*
+ * Returns a new table with `range` in place of all that it overlaps. A range with no permissions
+ * leaves a hole. The caller frees the table.
+ */
 struct iotlb *iotlb_with(const struct iotlb *table, struct iotlb_entry range);
 bool iotlb_overlaps(const struct iotlb *table, uint64_t first, uint64_t last);
 /* Whether the table gives all of `range` already, with the same place and permissions. */
 bool iotlb_contains(const struct iotlb *table, struct iotlb_entry range);
 
-/* False if the access is not allowed. Otherwise cuts *bytes, not 0, down to what one entry has. */
+/*
+ * Translates an address, or returns false if the access is not allowed. It shortens *bytes, which
+ * must not be 0, to what one entry covers.
+ */
 bool iotlb_translate(const struct iotlb *table, struct iotlb_miss access, uint64_t *bytes,
                      uint64_t *front_end_address);

@@ -21,6 +21,6 @@ void *mapping_of_file(struct mapping **mapping, int fd, uint64_t offset, uint64_
                       struct error *error);
 /* A mapping of our own of the pages that `shared` maps, for when we have no descriptor. */
 void *mapping_of_mapping(struct mapping **mapping, void *shared, size_t bytes, struct error *error);
-/* Both take NULL. */
+/* Both of these accept NULL. */
 void mapping_free(struct mapping *mapping);
 bool mapping_is_lost(const struct mapping *mapping);

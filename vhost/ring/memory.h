@@ -52,7 +52,7 @@ guest_memory_region(const struct guest_memory *memory, uint64_t address)
     return guest_memory_search(memory, address);
 }
 
-/* NULL unless all of the range is in one region. */
+/* Translates a guest-physical range, or returns NULL unless all of it is in one region. */
 static ALWAYS_INLINE void *guest_memory_at(const struct guest_memory *memory, uint64_t address,
                                            uint64_t bytes)
 {

@@ -21,9 +21,10 @@ void poll_set_add(struct poll_set *poll_set, struct vhost_queue *queue);
 void poll_set_remove(struct poll_set *poll_set, struct vhost_queue *queue);
 void poll_set_mark_busy(struct poll_set *poll_set, struct vhost_queue *queue);
 
-/* Moves queues between busy and quiet. Due at poll_set->next_review. */
+/* Moves queues between busy and quiet. The poller calls it once `next_review` has come. */
 void poll_set_review(struct poll_set *poll_set, uint64_t now);
 
 /* Asks every guest for kicks. Returns false when there is work after all. */
 bool poll_set_prepare_sleep(struct poll_set *poll_set);
+/* Must follow each poll_set_prepare_sleep(), whether or not the reactor slept. */
 void poll_set_resume(struct poll_set *poll_set);

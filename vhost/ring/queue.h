@@ -23,7 +23,7 @@
 
 struct vhost_controller;
 
-/* A device's own request type starts with this. */
+/* A request that was taken from a ring. A device's own request type starts with this. */
 struct vhost_request {
     struct ring_item item; /* first */
     struct vhost_queue *queue;
@@ -68,7 +68,7 @@ struct queue_handler {
     void (*set_moving)(struct vhost_controller *controller, bool moving);
 };
 
-/* Set by any thread at any time. */
+/* The settings for interrupt coalescing. Any thread may change them at any time. */
 struct coalescing {
     uint32_t delay_base_us; /* 0: off */
     uint32_t iops_threshold;
@@ -102,11 +102,11 @@ struct queue_setup {
 };
 
 struct vhost_queue {
-    /* The reactor's, while the queue runs. What an idle poll needs comes first. */
-    bool needs_attention; /* it is not simply running */
+    /* The reactor owns these while the queue runs. What an idle poll needs comes first. */
+    bool needs_attention; /* the poller must take its slow path */
     bool draining;        /* takes no more requests */
-    bool stopping;        /* and wants its throttled ones back: the `unthrottle` of its I/O */
-    bool memory_lost;     /* publishes nothing: its memory is lost */
+    bool stopping;        /* it drains with no throttling: its requests' `unthrottle` */
+    bool memory_lost;     /* so it publishes nothing */
     bool broken, answer_comes_first, is_logged;
     bool was_used, wants_kicks, kicks_watched;
     bool was_interrupted; /* its driver wanted that after the last publish, and so is not polling */
@@ -146,7 +146,7 @@ struct vhost_queue {
     struct iovec *overflow;
     bool chunk_taken[OVERFLOW_CHUNKS];
 
-    /* Fixed. */
+    /* These are fixed while the queue runs. */
     struct queue_setup setup;
     struct reactor *reactor;
     uint16_t request_count;
@@ -168,21 +168,32 @@ struct vhost_queue {
     } backlog;
 };
 
-/* Off the reactors. */
+/* These run off the reactors. */
+
+/*
+ * Opens the ring and has `reactor` poll it, starting with any requests that the in-flight record
+ * lists. `setup` is copied, but what it points to must outlive the queue. On failure it returns
+ * NULL.
+ */
 struct vhost_queue *vhost_queue_start(const struct queue_setup *setup, struct reactor *reactor,
                                       struct error *error);
 /* Switches to another descriptor, and raises an interrupt that the old one may have swallowed. */
 void vhost_queue_set_call_fd(struct vhost_queue *queue, int fd);
 /* Makes the reactor look at the queue, even if it sleeps. */
 void vhost_queue_poke(struct vhost_queue *queue);
-/* Takes no more requests. Several queues can drain at once. */
+/*
+ * Makes the queue take no more requests, and releases its throttled ones. It does not wait for
+ * them, so several queues can drain at once. vhost_queue_finish_stop() must follow.
+ */
 void vhost_queue_begin_stop(struct vhost_queue *queue);
 /*
- * The same, if it drains in time. Otherwise it goes on as before, and the result is false.
- * For a move: unless the queue is broken, a start must follow.
+ * Drains the queue so that it can move to another reactor. With `unthrottle` it does not wait for
+ * rate limits. If the time runs out, the queue goes on as before and the result is false. Otherwise
+ * vhost_queue_finish_stop() must follow, and then a new start unless the queue is broken.
  */
 bool vhost_queue_try_stop(struct vhost_queue *queue, bool unthrottle, uint64_t timeout_ns);
 
+/* What a stopped queue leaves for its next start. */
 struct queue_remains {
     struct ring_position position;
     uint64_t requests;
@@ -190,19 +201,28 @@ struct queue_remains {
     bool broken;
 };
 
-/* Says in the log, now and then, that a stop is still waiting. */
+/* Waits for a stop, and returns false if the time runs out. A long wait is logged now and then. */
 bool vhost_queue_await_stop(struct vhost_queue *queue, uint64_t timeout_ns);
 /* Waits, however long it takes, until no I/O can touch guest memory, and frees the queue. */
 struct queue_remains vhost_queue_finish_stop(struct vhost_queue *queue);
 
-/* On the reactor. */
+/* The rest runs on the queue's reactor. */
+
+/*
+ * Completes a request whose answer is in its buffers. The next publish phase gives it to the driver
+ * and frees it. `written_bytes` is the length for the used entry.
+ */
 void vhost_request_end(struct vhost_request *request, uint32_t written_bytes);
-/* For a request that cannot even be answered. Its queue takes no more until it is set up again. */
+/* Frees a request that cannot even be answered, and breaks its queue. */
 void vhost_request_abandon(struct vhost_request *request, const char *reason);
-/* For one that its bdev has cancelled. Returns true if it will be put back, and needs no answer. */
+/*
+ * A device calls this for a request that its bdev has cancelled. If it returns true, the request is
+ * freed and will be put back into the ring. Otherwise the device must still answer it.
+ */
 bool vhost_request_put_back(struct vhost_request *request);
+/* Logs the reason, and makes the queue take no more requests until it is set up again. */
 void vhost_queue_break(struct vhost_queue *queue, const char *reason);
-/* After a store to the ring, during a migration. */
+/* During a migration, these mark the ring's pages in the dirty log after a store to them. */
 void vhost_queue_log_ring(const struct vhost_queue *queue);
 void vhost_queue_log_part(const struct vhost_queue *queue, const void *start, enum ring_part part);
 /* Whether `test` holds for any request that has its buffers, and has not been published. */
@@ -212,6 +232,7 @@ bool vhost_queue_any_begun(const struct vhost_queue *queue,
 /* Counts a costly request, in bytes, against its queue's next turns. */
 void vhost_queue_weigh(struct vhost_queue *queue, uint64_t cost);
 
+/* Returns how many requests the queue may take now. */
 static inline unsigned vhost_queue_wanted(struct vhost_queue *queue)
 {
     if (timer_is_set(&queue->hold_timer))

@@ -155,9 +155,12 @@ struct ring_item {
     uint16_t head;    /* split: a descriptor; packed: an entry of the record */
 };
 
-/* Off the reactors. */
+/* These run off the reactors. */
+
+/* Returns the size of the in-flight record for a ring of `size` entries. */
 size_t ring_record_bytes(bool packed, unsigned size);
 size_t ring_part_bytes(uint64_t features, unsigned size, enum ring_part part);
+/* Finds the ring in guest memory, and seeds its in-flight record or recovers requests from it. */
 int ring_open(struct ring *ring, const struct ring_setup *setup, struct error *error);
 void ring_close(struct ring *ring);
 
@@ -204,13 +207,15 @@ void packed_set_kicks(struct ring *ring, bool wanted);
     ((ring)->packed ? packed_##operation(ring, ##__VA_ARGS__)                                      \
                     : split_##operation(ring, ##__VA_ARGS__))
 
-/* For the two kinds. */
+/* The rest is shared by split.c and packed.c. */
+
+/* A request that recovery has found in flight. */
 struct ring_survivor {
     uint64_t order;
     uint16_t head;
 };
 void ring_set_recovered(struct ring *ring, struct ring_survivor *survivors, unsigned count);
-/* A record can be seeded only while no request is outstanding. */
+/* Refuses a ring with unanswered requests, because its record could not be seeded. */
 int ring_check_idle(const struct ring *ring, struct error *error);
 void *ring_find_part(const struct ring_setup *setup, enum ring_part part, size_t alignment,
                      struct error *error);

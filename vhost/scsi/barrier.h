@@ -15,13 +15,13 @@
 
 #include "vhost/scsi/disk.h"
 
-/* `held` follows on this reactor, in a later turn. */
+/* Asks for the barrier. Its `held` callback runs on this reactor, in a later turn. */
 void barrier_raise(struct scsi_barrier *barrier);
-/* `lifted` follows likewise. By then the barrier has no more use for the disk. */
+/* Releases it. Its `lifted` callback runs likewise, and by then it no longer uses the disk. */
 void barrier_lift(struct scsi_barrier *barrier);
 
 bool barrier_covers(const struct scsi_barrier *barrier, const struct scsi_command *command);
-/* An awaited command has ended. */
+/* Tells the lane that a command which its barrier was waiting for has ended. */
 void barrier_count_down(struct scsi_lane *lane);
 
 static inline struct scsi_command *command_of_barrier(struct scsi_barrier *barrier)

@@ -14,9 +14,9 @@ enum scsi_trait {
     HOLDS_RANGE = 1 << 8, /* runs under a barrier */
     HOLDS_DISK = 1 << 9,
     BYTE_LENGTH = 1 << 10, /* the range's length is the last byte of the usual field */
-    /* Its promise binds one daemon's initiators only, so it is not for a bdev that others write. */
+    /* It holds only among one daemon's initiators, so it is refused on a bdev that others write. */
     ONE_DAEMON = 1 << 11,
-    UNDOES_RESERVING = 1 << 12, /* but it is, for as long as registrations from before are left */
+    UNDOES_RESERVING = 1 << 12, /* allowed even there, while earlier registrations remain */
 };
 
 typedef void scsi_step(struct scsi_command *command);
@@ -28,11 +28,11 @@ struct scsi_operation {
     uint8_t usage[SCSI_CDB_BYTES];
 };
 
-/* Never NULL: what is not supported has an operation that refuses it. */
+/* Returns the operation for a CDB. An unsupported one gets an operation that refuses it. */
 const struct scsi_operation *scsi_find_operation(const uint8_t *cdb);
 /* For a command that is active. `lun` may be NULL. */
 bool scsi_supports(const struct scsi_lun *lun, const struct scsi_operation *operation);
-/* The first byte with a bit that the operation does not know, or 0. */
+/* Returns the index of the first CDB byte that has a reserved or unsupported bit set, or 0. */
 unsigned scsi_find_reserved_bits(const struct scsi_operation *operation, const uint8_t *cdb);
 
 /* Makes a decoded command active, checks it and runs it. */

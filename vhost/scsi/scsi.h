@@ -123,13 +123,14 @@ struct scsi_barrier {
 struct scsi_result {
     uint32_t transferred; /* bytes of the buffers that were used */
     uint8_t response, status, sense_bytes;
-    bool
-        cancelled; /* it failed only since it was cut off (bdev/core/cancel.h), and may run again */
+    bool cancelled; /* it was only cut off (bdev/core/cancel.h), and may run again */
 };
 
 struct scsi_command {
-    /* Set by the transport, as is io.unthrottle. The buffers go one way, and the list may be
-     * edited. */
+    /*
+     * The transport sets these, and io.unthrottle. The buffers are either all read or all written,
+     * and the command may edit their list.
+     */
     uint8_t cdb[SCSI_CDB_BYTES];
     uint64_t tag;
     struct iovec *iov;
@@ -157,12 +158,13 @@ struct scsi_command {
     struct scsi_barrier barrier;
 };
 
-/* On a reactor. These lead to command->done(), now or later. */
+/* Runs a command on the calling reactor. command->done() follows, now or later. */
 void scsi_execute(const struct scsi_port *port, uint8_t target, unsigned lun,
                   struct scsi_command *command);
 /*
- * Needs only `tag`, `done` and io.unthrottle. Commands are never cut short: an abort or a reset is
- * done in a later turn than that in which the last one that it affects has ended.
+ * Runs a task management function likewise. Only `tag`, `done` and io.unthrottle need to be set.
+ * Commands are never cut short: an abort or a reset completes in a later turn than the last command
+ * that it affects.
  */
 void scsi_manage(const struct scsi_port *port, uint8_t target, unsigned lun,
                  enum scsi_function function, struct scsi_command *command);
@@ -177,7 +179,7 @@ int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned lun, stru
 int scsi_check_unstuck(const struct scsi_lun *lun, struct error *error);
 /* Waits for the LUN's commands, and frees it. */
 void scsi_port_detach(struct scsi_lun *lun);
-/* Once no more commands come. Detaches every LUN, and does not call `changed`. */
+/* Detaches every LUN, without calling `changed`. No more commands may arrive. */
 void scsi_port_clear(struct scsi_port *port);
 
 /* These are for a reactor, until the end of its turn, or for the control lock's holder. */

@@ -8,14 +8,17 @@
 
 #include "vhost/session/session.h"
 
-/* Does not wait. False, with a line in the log, if the controller does not take this peer. */
+/*
+ * Admits a new session, without waiting. If the controller does not accept the peer, it logs that
+ * and returns false.
+ */
 bool session_admit(struct vhost_session *session);
 /*
  * Waits, for as long as that takes, until older sessions whose front ends have gone have ended
  * their I/O: a late write of theirs must not land on top of a new one.
  */
 void session_await_departures(const struct vhost_session *session);
-/* The same, and then it opens the session. */
+/* Waits as session_await_departures() does, and then opens the session. */
 void session_join(struct vhost_session *session);
 /* Closes a session that has joined, which waits for its I/O. */
 void session_leave(struct vhost_session *session);
@@ -30,6 +33,7 @@ struct session_summary {
     uint64_t features;
 };
 
+/* Fills in a summary of each admitted session, and returns how many there are. */
 unsigned admission_list(const struct vhost_controller *controller,
                         struct session_summary sessions[CONTROLLER_SESSIONS_MAX]);
 /* Counts the sessions. If all of their front ends have gone, it gives them a second to leave. */
@@ -38,9 +42,11 @@ void admission_set_access(struct vhost_controller *controller, const struct acce
 /* Signals each session's wake_fd. */
 void admission_wake(const struct vhost_controller *controller);
 
-/* Admits no more. Without `force`, it does nothing and returns false while there is a session. */
+/*
+ * Stops admitting sessions. Without `force` it returns false, and changes nothing, if there is one.
+ */
 bool admission_close(struct vhost_controller *controller, bool force);
 /* Shuts each session's socket down. */
 void admission_hang_up(const struct vhost_controller *controller);
-/* The same, and waits until all have left. */
+/* Shuts each session's socket down, and waits until all have left. */
 void admission_expel(struct vhost_controller *controller);

@@ -1,4 +1,7 @@
-/* Moves running queues between reactors, when asked and by itself. With the control lock. */
+/*
+ * Moves running queues between reactors, on request and to balance their load. Unless noted, these
+ * functions need the control lock.
+ */
 #pragma once
 
 #include "vhost/session/session.h"
@@ -25,10 +28,10 @@ int balancer_list(struct vhost_controller *controller,
 int balancer_move(struct vhost_controller *controller, unsigned index, struct reactor *reactor,
                   struct error *error);
 
-/* 0 turns it off. */
+/* Sets how often the load is balanced. A period of 0 turns balancing off. */
 void balancer_set_period(uint32_t period_ms);
 uint32_t balancer_period(void);
 
-/* Without the control lock. */
+/* These start and stop the balancer's thread. The caller must not hold the control lock. */
 void balancer_start(void);
 void balancer_stop(void);

@@ -93,28 +93,31 @@ enum controller_event {
     CONTROLLER_STOPPED, /* it goes only because the daemon does */
 };
 
-/* May be NULL. It is told of an end when the controller's I/O has ended, just before it is freed.
+/*
+ * An optional hook that is told of each controller's creation and end. At the end, the controller
+ * has no I/O in flight and is about to be freed.
  */
 extern void (*vhost_controller_observer)(struct vhost_controller *controller,
                                          enum controller_event event);
 
-/* After reactors_start(). Sockets go into `socket_dir`, and are open to `group`. */
+/* Starts the vhost layer, once the reactors run. Sockets go into `socket_dir`, open to `group`. */
 int vhost_start(const char *socket_dir, gid_t group, struct error *error);
 /* Drains and deletes every controller, connected or not. */
 void vhost_stop(void);
 
-/* Where a controller with these options would listen, or connect to. */
+/* Sets `path` to where a controller with these options would listen, or connect to. */
 void vhost_socket_path(const struct vhost_controller_options *options, char *path, size_t size);
-/* The error for a name that is taken. */
+/* Fills in and returns the error for a name that is taken. */
 int vhost_controller_refuse_name(const char *name, struct error *error);
-/* By name or socket path. NULL, with `error` filled, when there is none. */
+/* Finds a controller by name or socket path. With none, it fills `error` and returns NULL. */
 struct vhost_controller *vhost_controller_find(const char *name, struct error *error);
 /*
- * Refuses while a VM is connected or has yet to reconnect. One that has just gone is waited for, a
- * second at most. `force` hangs up on them, and is refused only if their I/O does not end.
+ * Deletes a controller. It refuses while a VM is connected or has yet to reconnect, and waits at
+ * most a second for one that has just gone. With `force` it disconnects them, and refuses only if
+ * their I/O does not end.
  */
 int vhost_controller_delete(struct vhost_controller *controller, bool force, struct error *error);
-/* Changes what `options` names, for those who connect from now on. */
+/* Changes the settings that `options` gives. They apply to later connections only. */
 int vhost_controller_set_access(struct vhost_controller *controller, struct access_options options,
                                 struct error *error);
 /*
@@ -125,12 +128,17 @@ int vhost_controller_offer_migration(struct vhost_controller *controller, bool o
                                      struct error *error);
 int vhost_controller_set_coalescing(struct vhost_controller *controller, struct coalescing settings,
                                     struct error *error);
-/* Any thread. Those of its reactors, by index, that are nearest to its drives. */
+/*
+ * Returns a mask, by index, of the controller's reactors that are nearest to its drives. Any thread
+ * may call it.
+ */
 uint64_t vhost_controller_reactors(const struct vhost_controller *controller);
 void vhost_controller_cpus(const struct vhost_controller *controller, cpu_set_t *cpus);
 
-/* For devices, which add FEATURE_LOG_ALL where it is safe. Checks the options and fills in the
- * common fields. Nothing needs to be undone. */
+/*
+ * A device calls this to check the options and fill in the common fields. It acquires nothing that
+ * would have to be freed. The device itself adds FEATURE_LOG_ALL where migration is safe.
+ */
 int vhost_controller_init(struct vhost_controller *controller,
                           const struct vhost_controller_options *options, struct error *error);
 /* Opens the socket, and lists the controller. */
@@ -145,7 +153,10 @@ void vhost_controller_poke(struct vhost_controller *controller, unsigned index);
 /* Tells the guests that the configuration space has changed. */
 void vhost_controller_announce_config(struct vhost_controller *controller);
 
-/* With the controller's lock instead. Queues that start from now on wait for this too. */
+/*
+ * Makes queues that start from now on wait for `hold` too. It needs the controller's lock, and not
+ * the control lock.
+ */
 static inline void vhost_controller_hold(struct vhost_controller *controller,
                                          struct queue_hold hold)
 {

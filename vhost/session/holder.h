@@ -29,14 +29,19 @@ struct hold {
 int holders_open(const char *folder, struct error *error);
 void holders_close(void);
 
-/* These three need the controller's lock. This one may set session->awaits_disk. */
+/* The next three need the controller's lock. */
+
+/*
+ * Makes the session a holder of the disk, or refuses it. It sets session->awaits_disk if the
+ * session's queues must wait for another holder.
+ */
 int holder_claim(struct vhost_session *session, bool starts_queue, struct error *error);
 /*
  * The session's queues have stopped for a migration. The next to start a queue gets the disk. One
  * that is waiting already does not: a destination starts only after its source has stopped.
  */
 void holder_hand_over(struct vhost_session *session);
-/* The session's I/O has ended. Its hold stays if it is the daemon that is going. */
+/* Ends the hold of a session whose I/O has ended. The hold stays if the daemon is stopping. */
 void holder_release(struct vhost_session *session);
 
 /* Fills in the absent holders of a name, and returns how many there are. */

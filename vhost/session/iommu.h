@@ -20,11 +20,11 @@ struct session_iommu {
     } asked;
 };
 
-/* Forgets all translations. No queue runs. */
+/* Forgets all translations. No queue of the session may be running. */
 void iommu_flush(struct session_iommu *iommu);
 /*
- * An update or an invalidation. When it returns, nothing that was taken back is being used: if a
- * ring or a request is there, it waits for the session's I/O.
+ * Applies an IOTLB update or invalidation. When it returns, no invalidated address is in use: if a
+ * ring or a request was using one, it has waited for the session's I/O.
  */
 int iommu_apply(struct vhost_session *session, const struct vhost_message *message,
                 struct error *error);
@@ -35,7 +35,10 @@ int iommu_place_ring(struct vhost_session *session, unsigned index, struct ring_
 /* Whether a queue would run but for a translation that has yet to be asked for, or to come. */
 bool iommu_owes_rings(const struct vhost_session *session);
 
-/* For the transport: what to ask for next, if anything. iommu_answered() must follow. */
+/*
+ * Tells the transport which translation to ask the front end for, or returns false if none is
+ * lacking. After true, iommu_answered() must follow.
+ */
 bool iommu_next_miss(struct vhost_session *session, struct iotlb_miss *miss);
 /* The front end has sent all that it will for that miss. What is still lacking is refused. */
 void iommu_answered(struct vhost_session *session);

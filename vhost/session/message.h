@@ -6,10 +6,10 @@
 
 #include "vhost/session/session.h"
 
-/* What a controller offers. */
+/* Returns the vhost-user protocol features that a controller offers. */
 uint64_t message_protocol_features(const struct vhost_controller *controller);
 
-/* Checks all but the descriptors. The payload is zeros past its `size`. */
+/* Checks a message, but not its descriptors. The payload must be zeros past its `size`. */
 int message_check(const struct vhost_session *session, const struct vhost_message *message,
                   struct error *error);
 /* Whether a checked message may come with descriptors. */
@@ -24,5 +24,5 @@ bool message_has_reply(const struct vhost_session *session, const struct vhost_m
 int message_apply(struct vhost_session *session, struct envelope *envelope, struct error *error);
 void message_log_refusal(const struct vhost_session *session, uint32_t type, const char *reason);
 
-/* True once for each change of the configuration space that the front end is to be told of. */
+/* Returns true once for each change of the configuration space that the front end must hear of. */
 bool message_owes_config_notice(struct vhost_session *session);

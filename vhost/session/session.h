@@ -33,7 +33,9 @@ struct session_queue {
     uint64_t earlier_requests, surveyed_requests;
 };
 
-/* Starts as all zeros. It is large, and most of it is never touched: use staggered_alloc(). */
+/*
+ * A session starts as all zeros. Most of it is never touched, so it comes from staggered_alloc().
+ */
 struct vhost_session {
     /* Fixed. The transport sets these before session_admit(). */
     struct vhost_controller *controller;
@@ -75,26 +77,35 @@ static inline bool session_has_iommu(const struct vhost_session *session)
     return session->features & BIT(VIRTIO_F_ACCESS_PLATFORM);
 }
 
+/* Adds the session to its controller's list. */
 void session_open(struct vhost_session *session);
 /* Waits for the session's I/O, and gives back all that the front end shared. */
 void session_close(struct vhost_session *session);
 /* Forgets all about the queues but their call descriptors. Memory stays: it is not sent again. */
 void session_reset(struct vhost_session *session);
 
-/* Whether the front end has done all that it must for the queue to run. */
+/* Returns whether the front end has done all that it must for the queue to run. */
 bool session_may_start(const struct vhost_session *session, unsigned index);
-/* Waits for their I/O, for as long as it takes. */
+/*
+ * Stops all running queues. It has no deadline, because their I/O may still touch guest memory, but
+ * it cancels stuck requests where that is safe (vhost/session/cut_off.h).
+ */
 void session_stop_queues(struct vhost_session *session);
+/* Starts each queue that may run. One that cannot start is logged, and stays stopped. */
 void session_start_queues(struct vhost_session *session);
-/* For a running queue. See vhost_queue_try_stop(). */
+/*
+ * Drains a running queue and starts it on `reactor`, as vhost_queue_try_stop() describes. It
+ * returns false, and leaves the queue where it is, if that reactor is full or the time runs out.
+ */
 bool session_move_queue(struct vhost_session *session, unsigned index, struct reactor *reactor,
                         bool unthrottle, uint64_t timeout_ns);
 
+/* Sets the negotiated virtio features. A change stops the queues and starts them again. */
 void session_set_features(struct vhost_session *session, uint64_t features);
-/* For a checked message about one queue. GET_VRING_BASE is turned into its reply. */
+/* Applies a checked message about one queue. It turns GET_VRING_BASE into its reply. */
 void session_apply_to_queue(struct vhost_session *session, struct vhost_message *message);
 
-/* These take over what they are given. */
+/* The session takes ownership of the mapping or descriptor, and releases the one it had. */
 void session_set_inflight(struct vhost_session *session, struct inflight_area area);
 void session_set_log(struct vhost_session *session, struct dirty_log log);
 void session_set_kick(struct vhost_session *session, unsigned index, int fd);

@@ -17,14 +17,13 @@ extern const struct transport_traits {
 } transport_traits;
 
 int transport_start(struct error *error);
-/* Once every controller is closed. */
+/* Stops the transport. Every controller must have been closed. */
 void transport_stop(void);
 
 /* Listens at the controller's path, or begins to connect to it. */
 int transport_open(struct vhost_controller *controller, struct error *error);
-/* For one that is `closing`. Removes the socket, and waits for the sessions that are left to end.
- */
+/* Removes the socket of a controller that is `closing`, and waits for its sessions to end. */
 void transport_close(struct vhost_controller *controller);
 
-/* Passes a change of the configuration space on. */
+/* Tells the controller's front ends that its configuration space has changed. */
 void transport_announce(struct vhost_controller *controller);
