@@ -81,8 +81,8 @@ void control_drop_claims(void);
  */
 #define CONTROL_UNLOCKED(awaited)                                                                  \
     __attribute__((cleanup(control_relock), unused)) const bool unlocked_ =                        \
-        /* These two are the halves of CONTROL_UNLOCKED(), and are not called directly. */
         control_unlock_for_wait(awaited)
+/* These two are the halves of CONTROL_UNLOCKED(), and are not called directly. */
 bool control_unlock_for_wait(const char *awaited);
 void control_relock(const bool *was_unlocked);
 /* Gives the lock up until another holder has cleared `*flag`. The task must have a claim. */

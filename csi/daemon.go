@@ -13,7 +13,7 @@ import (
 )
 
 // The daemon answers by its own time-out, so this is only for one that has stopped.
-const callPatience = 2 * time.Minute
+const callTimeout = 2 * time.Minute
 
 type params map[string]any
 
@@ -64,10 +64,10 @@ func (d daemon) ask(method string, p params, result any) error {
 		Result any
 		Error  *refusal
 	}{Result: result}
-	conn, err := net.DialTimeout("unix", d.socket, callPatience)
+	conn, err := net.DialTimeout("unix", d.socket, callTimeout)
 	if err == nil {
 		defer conn.Close()
-		conn.SetDeadline(time.Now().Add(callPatience))
+		conn.SetDeadline(time.Now().Add(callTimeout))
 		err = json.NewEncoder(conn).Encode(params{"jsonrpc": "2.0", "id": 1, "method": method, "params": p})
 	}
 	if err == nil {

@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	fileSystem    = "ext4"
-	mountPatience = 30 * time.Second
-	toolsFile     = "/proc/self/fd/3" // the first of a command's ExtraFiles
+	fileSystem   = "ext4"
+	mountTimeout = 30 * time.Second
+	toolsFile    = "/proc/self/fd/3" // the first of a command's ExtraFiles
 	// Each run has a user of its own, from a range that systemd and Kubernetes leave unused, so
 	// that it cannot reach the volume of another run.
 	firstToolUser = 0x70000000
@@ -60,7 +60,7 @@ func (d *driver) runTool(file *os.File, worstStatus int, words ...string) error 
 }
 
 func awaitFile(path string, gone <-chan struct{}) (*os.File, error) {
-	for deadline := time.Now().Add(mountPatience); ; {
+	for deadline := time.Now().Add(mountTimeout); ; {
 		file, err := os.OpenFile(path, os.O_RDWR, 0)
 		if err == nil || time.Now().After(deadline) {
 			return file, err

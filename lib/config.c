@@ -6,7 +6,7 @@
 
 #include "bdev/backends/file/backing.h"
 #include "lib/internal.h"
-#include "target/luks/errand.h"
+#include "target/luks/subprocess.h"
 #include "target/luks/volume.h"
 #include "target/objects/restore.h"
 #include "target/startup.h"
@@ -19,7 +19,7 @@ static struct bdev *find(const char *name, struct error *error)
 }
 
 /* LUKS headers are read by the ringwayd that lies beside this library. */
-__attribute__((constructor)) static void choose_errand_program(void)
+__attribute__((constructor)) static void choose_luks_program(void)
 {
     static char path[PATH_MAX + sizeof("ringwayd")];
     Dl_info library;
@@ -28,7 +28,7 @@ __attribute__((constructor)) static void choose_errand_program(void)
         memcpy(strrchr(path, '/') + 1, "ringwayd", sizeof("ringwayd"));
     else
         path[0] = '\0';
-    luks_errand_program = path;
+    luks_subprocess_program = path;
 }
 
 /* Each of these waits for all tasks, so the call's own must end meanwhile. */

@@ -19,7 +19,7 @@
 #include "bdev/lvol/memory_log.h"
 #include "nvme/tcp/fence.h"
 #include "target/flags.h"
-#include "target/luks/errand.h"
+#include "target/luks/subprocess.h"
 #include "target/objects/restore.h"
 #include "target/objects/save.h"
 #include "target/rpc/call.h"
@@ -184,7 +184,7 @@ static int change_program(const char *transport, char **argv, struct error *erro
 
 int main(int argc, char **argv)
 {
-    luks_serve_errand_if_asked(argv);
+    luks_subprocess_main(argv);
 
     struct flags flags;
     struct error error;

@@ -62,8 +62,7 @@ struct bdev_io {
     const struct iovec *iov; /* read, write: exactly `length` bytes, at any alignment */
     uint64_t offset, length;
     void (*done)(struct bdev_io *io);
-    const bool
-        *unthrottle; /* may be NULL. True while the submitter stops: skip rate limits */
+    const bool *unthrottle; /* may be NULL. True while the submitter stops: skip rate limits */
 
     int status;    /* 0 or a negative errno */
     bool is_whole; /* it came through bdev_submit(), and is no piece of another */

@@ -7,7 +7,7 @@
 
 #define PAUSE_MS 20
 /* A series of steps may take so many times as long as one. */
-#define STEPS_PATIENCE 6
+#define STEPS_TIMEOUT_FACTOR 6
 
 void nvme_tcp_reply_done(void *reply, struct nvme_tcp_outcome outcome)
 {
@@ -26,7 +26,7 @@ void nvme_tcp_await_event(struct nvme_tcp_association *association)
     post(association, NVME_AWAIT_EVENT, &association->event);
 }
 
-const char *nvme_tcp_tend(struct nvme_tcp_association *association)
+const char *nvme_tcp_maintain(struct nvme_tcp_association *association)
 {
     struct nvme_tcp_reply *keep_alive = &association->keep_alive;
     struct nvme_tcp_queue *admin = association->admin;
@@ -49,7 +49,7 @@ const char *nvme_tcp_tend(struct nvme_tcp_association *association)
 void nvme_tcp_begin_steps(struct nvme_tcp_association *association)
 {
     association->deadline_ns =
-        clock_ns() + STEPS_PATIENCE * NS_PER_MS * association->terms.keep_alive_ms;
+        clock_ns() + STEPS_TIMEOUT_FACTOR * NS_PER_MS * association->terms.keep_alive_ms;
 }
 
 int nvme_tcp_pause(struct nvme_tcp_association *association, int fd, short events,
@@ -64,7 +64,7 @@ int nvme_tcp_pause(struct nvme_tcp_association *association, int fd, short event
         return -ETIMEDOUT;
     poll(&(struct pollfd){fd, events}, 1, PAUSE_MS);
     if (association->keep_alive_ns)
-        nvme_tcp_tend(association);
+        nvme_tcp_maintain(association);
     return 0;
 }
 

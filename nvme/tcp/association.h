@@ -1,5 +1,5 @@
 /*
- * An association: a host's tie to one controller, over one path, with its admin queue and the
+ * An association: a host's link to one controller, over one path, with its admin queue and the
  * connections of its I/O queues. It ends for good with any of them. One thread at a time may use
  * it, off the reactors. The calls block, and no step waits longer than the keep-alive time-out.
  */
@@ -59,7 +59,7 @@ void nvme_tcp_dissociate(struct nvme_tcp_association *association);
  * Does not wait. Moves the admin queue on, and keeps the association alive if it is called several
  * times in each keep-alive time-out. Returns why the association has ended, or NULL.
  */
-const char *nvme_tcp_tend(struct nvme_tcp_association *association);
+const char *nvme_tcp_maintain(struct nvme_tcp_association *association);
 /* Gives a series of steps a deadline of their own. */
 void nvme_tcp_begin_steps(struct nvme_tcp_association *association);
 

@@ -32,7 +32,7 @@ static int connect_first(struct nvme_tcp_controller *controller,
 {
     struct nvme_tcp_association *association;
     struct nvme_survey survey;
-    int rc = nvme_tcp_visit(controller, path, opening->waiter, &association, &survey, error);
+    int rc = nvme_tcp_probe_path(controller, path, opening->waiter, &association, &survey, error);
 
     if (rc < 0)
         return rc;
@@ -101,9 +101,9 @@ void nvme_tcp_controller_leave_path(struct nvme_tcp_controller *controller)
     nvme_tcp_controller_wake(controller);
 }
 
-void nvme_tcp_controller_lose_patience(struct nvme_tcp_controller *controller)
+void nvme_tcp_controller_fail_fast(struct nvme_tcp_controller *controller)
 {
-    store_relaxed(&controller->impatient, true);
+    store_relaxed(&controller->fails_fast, true);
     nvme_tcp_controller_wake(controller);
 }
 
@@ -139,7 +139,7 @@ int nvme_tcp_controller_add_path(struct nvme_tcp_controller *controller,
 {
     struct nvme_tcp_association *association;
     struct nvme_survey survey;
-    int rc = nvme_tcp_visit(controller, path, waiter, &association, &survey, error);
+    int rc = nvme_tcp_probe_path(controller, path, waiter, &association, &survey, error);
 
     if (rc < 0)
         return rc;

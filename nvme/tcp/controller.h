@@ -17,14 +17,14 @@
 #include "nvme/tcp/association.h"
 
 /* Each counts from the loss of the last association that worked. 0 means never. */
-struct nvme_tcp_patience {
+struct nvme_tcp_retry_policy {
     uint32_t fail_s, remove_s;
     uint32_t delay_s; /* between two rounds of tries, and at least 1 */
 };
 
 struct nvme_tcp_settings {
     struct nvme_tcp_terms terms;
-    struct nvme_tcp_patience patience;
+    struct nvme_tcp_retry_policy retry;
 };
 
 enum nvme_tcp_state {
@@ -69,7 +69,7 @@ struct nvme_tcp_controller {
 
     pthread_t thread;
     int wake_fd;
-    bool closing, impatient, path_refuses; /* set by other threads */
+    bool closing, fails_fast, path_refuses; /* set by other threads */
     /* The thread's own. */
     unsigned next_path;
     uint64_t lost_ns, partial_since_ns;
@@ -95,7 +95,7 @@ int nvme_tcp_controller_open(const struct nvme_tcp_opening *opening,
 /* Blocks. Nothing is in flight, and the queues are no longer polled. */
 void nvme_tcp_controller_close(struct nvme_tcp_controller *controller);
 /* From now on requests fail, rather than wait for a target that is away. */
-void nvme_tcp_controller_lose_patience(struct nvme_tcp_controller *controller);
+void nvme_tcp_controller_fail_fast(struct nvme_tcp_controller *controller);
 
 /* These block. A new path must lead to the same namespaces. */
 int nvme_tcp_controller_add_path(struct nvme_tcp_controller *controller,

@@ -14,9 +14,10 @@ bool nvme_tcp_queues_stop(struct nvme_tcp_controller *controller);
 
 /* reconnect.c */
 /* Makes an association, and lists its namespaces. Both are the caller's, unless it fails. */
-int nvme_tcp_visit(const struct nvme_tcp_controller *controller, const struct nvme_tcp_path *path,
-                   struct nvme_tcp_waiter waiter, struct nvme_tcp_association **association,
-                   struct nvme_survey *survey, struct error *error);
+int nvme_tcp_probe_path(const struct nvme_tcp_controller *controller,
+                        const struct nvme_tcp_path *path, struct nvme_tcp_waiter waiter,
+                        struct nvme_tcp_association **association, struct nvme_survey *survey,
+                        struct error *error);
 /*
  * 0 if it leads to all namespaces that the controller has. 1 if only to some, and a negative errno
  * if to other storage: both fill `error`.

@@ -11,13 +11,14 @@
 
 #define PAUSE_MS 50
 /* A target that is starting shows its namespaces one by one. So many time-outs are left to it. */
-#define PARTIAL_PATIENCE 4
+#define PARTIAL_TIMEOUT_FACTOR 4
 /* Those that have gone stay listed, so a target could otherwise fill our memory. */
 #define NAMESPACE_CHANGES_MAX 16384
 
-int nvme_tcp_visit(const struct nvme_tcp_controller *controller, const struct nvme_tcp_path *path,
-                   struct nvme_tcp_waiter waiter, struct nvme_tcp_association **association,
-                   struct nvme_survey *survey, struct error *error)
+int nvme_tcp_probe_path(const struct nvme_tcp_controller *controller,
+                        const struct nvme_tcp_path *path, struct nvme_tcp_waiter waiter,
+                        struct nvme_tcp_association **association, struct nvme_survey *survey,
+                        struct error *error)
 {
     int rc = nvme_tcp_associate(path, &controller->settings.terms, waiter, association, error);
 
@@ -96,11 +97,11 @@ int nvme_tcp_follow_survey(struct nvme_tcp_controller *controller, const char *t
 static bool keep_deadlines(void *argument)
 {
     struct nvme_tcp_controller *controller = argument;
-    const struct nvme_tcp_patience *patience = &controller->settings.patience;
+    const struct nvme_tcp_retry_policy *retry = &controller->settings.retry;
     uint64_t away_s = (clock_ns() - controller->lost_ns) / NS_PER_S;
-    bool removes = patience->remove_s && away_s >= patience->remove_s;
-    bool fails = removes || load_relaxed(&controller->impatient) ||
-                 (patience->fail_s && away_s >= patience->fail_s);
+    bool removes = retry->remove_s && away_s >= retry->remove_s;
+    bool fails = removes || load_relaxed(&controller->fails_fast) ||
+                 (retry->fail_s && away_s >= retry->fail_s);
 
     if (fails && controller->state == NVME_TCP_RECONNECTING) {
         log_limited(LOG_LEVEL_WARNING, "subsystem %s is away, and its requests wait no longer",
@@ -160,7 +161,7 @@ static bool is_time_for_partial(struct nvme_tcp_controller *controller)
 {
     controller->partial_since_ns = controller->partial_since_ns ?: clock_ns();
     return clock_ns() - controller->partial_since_ns >=
-           PARTIAL_PATIENCE * NS_PER_MS * controller->settings.terms.keep_alive_ms;
+           PARTIAL_TIMEOUT_FACTOR * NS_PER_MS * controller->settings.terms.keep_alive_ms;
 }
 
 static int try_path(struct nvme_tcp_controller *controller, const struct nvme_tcp_path *path,
@@ -168,7 +169,8 @@ static int try_path(struct nvme_tcp_controller *controller, const struct nvme_tc
 {
     struct nvme_tcp_association *association;
     struct nvme_survey survey;
-    int rc = nvme_tcp_visit(controller, path, (struct nvme_tcp_waiter){keep_deadlines, controller},
+    int rc =
+        nvme_tcp_probe_path(controller, path, (struct nvme_tcp_waiter){keep_deadlines, controller},
                             &association, &survey, error);
 
     if (rc < 0)
@@ -218,7 +220,7 @@ static void try_each_path(struct nvme_tcp_controller *controller)
 
 static void rest(struct nvme_tcp_controller *controller)
 {
-    uint64_t due = clock_ns() + controller->settings.patience.delay_s * NS_PER_S;
+    uint64_t due = clock_ns() + controller->settings.retry.delay_s * NS_PER_S;
 
     while (clock_ns() < due && !keep_deadlines(controller) &&
            !nvme_tcp_reset_is_asked(controller)) {

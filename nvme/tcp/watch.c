@@ -1,4 +1,4 @@
-/* A controller's thread: it tends the association until that ends, and then finds the next. */
+/* A controller's thread: it maintains the association until that ends, and then finds the next. */
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -75,7 +75,7 @@ static int inspect(struct nvme_tcp_controller *controller, bool hung_up, struct 
 
     pthread_mutex_lock(&controller->admin_lock);
     int rc = take_event(controller, error);
-    const char *cause = nvme_tcp_tend(association);
+    const char *cause = nvme_tcp_maintain(association);
     pthread_mutex_unlock(&controller->admin_lock);
 
     for (unsigned i = 0; i < reactor_count; i++)
@@ -116,7 +116,7 @@ static int path_index(struct nvme_tcp_controller *controller)
 }
 
 /* Returns 0 when the association is to end though it works. */
-static int tend_until_end(struct nvme_tcp_controller *controller, struct error *error)
+static int maintain_until_end(struct nvme_tcp_controller *controller, struct error *error)
 {
     uint64_t aged_ns = clock_ns();
     bool hung_up = false;
@@ -146,9 +146,9 @@ static int tend_until_end(struct nvme_tcp_controller *controller, struct error *
 }
 
 /* Each write that ends now is one less in doubt. */
-static void drain(struct nvme_tcp_controller *controller, uint32_t patience_ms)
+static void drain(struct nvme_tcp_controller *controller, uint32_t timeout_ms)
 {
-    uint64_t deadline = clock_ns() + patience_ms * NS_PER_MS;
+    uint64_t deadline = clock_ns() + timeout_ms * NS_PER_MS;
 
     store_release(&controller->state, NVME_TCP_RECONNECTING);
     nvme_tcp_queues_admit(controller, -EAGAIN);
@@ -167,7 +167,7 @@ void *nvme_tcp_watch(void *argument)
 
     while (controller->association) {
         uint64_t start = clock_ns();
-        bool is_fault = tend_until_end(controller, &error) < 0;
+        bool is_fault = maintain_until_end(controller, &error) < 0;
         bool is_refused = load_relaxed(&controller->path_refuses);
 
         if (load_relaxed(&controller->closing))

@@ -287,17 +287,17 @@ static int getevents(struct thread_data *td, unsigned min, unsigned max,
                      const struct timespec *timeout)
 {
     struct job *job = td->io_ops_data;
-    uint64_t patience_ns = 0;
+    uint64_t timeout_ns = 0;
     struct timespec start;
     unsigned count = 0;
 
     if (timeout && min) {
-        patience_ns = timeout->tv_sec * 1000000000ULL + timeout->tv_nsec;
+        timeout_ns = timeout->tv_sec * 1000000000ULL + timeout->tv_nsec;
         fio_gettime(&start, NULL);
     }
     do
         count += ringway_poll(job->channel, job->events + count, max - count);
-    while (count < min && (!timeout || ntime_since_now(&start) < patience_ns));
+    while (count < min && (!timeout || ntime_since_now(&start) < timeout_ns));
     return count;
 }
 

@@ -163,53 +163,53 @@ static void note_refusal(const struct refusal *like, const struct error *error)
     LIST_INSERT_HEAD(&refusals, refusal, link);
 }
 
-struct journey {
-    const struct luks_visit *visit;
-    struct luks_errand errand;
+struct context {
+    const struct luks_access *access;
+    struct luks_command command;
     char uuid[UUID_STR_LEN];
     struct bdev *bdev; /* NULL while it is not claimed */
     struct refusal refusal;
 };
 
-static int come_back(struct journey *journey, struct error *error)
+static int come_back(struct context *context, struct error *error)
 {
-    const struct luks_visit *visit = journey->visit;
+    const struct luks_access *access = context->access;
 
-    if (!(journey->bdev = take_again(journey->uuid, visit->controller, error)))
+    if (!(context->bdev = take_again(context->uuid, access->controller, error)))
         return error->code;
-    return visit->check ? visit->check(journey->bdev, error) : 0;
+    return access->check ? access->check(context->bdev, error) : 0;
 }
 
 /* A disk that waits for its key costs no more than this. */
-static int look_for_key(struct journey *journey, struct error *error)
+static int look_for_key(struct context *context, struct error *error)
 {
     int rc;
 
-    let_go(journey->errand.title);
-    journey->bdev = NULL;
+    let_go(context->command.title);
+    context->bdev = NULL;
     {
         CONTROL_UNLOCKED("its key file");
-        rc = key_file_stat(journey->errand.key_file, journey->errand.title, &journey->refusal.key,
+        rc = key_file_stat(context->command.key_file, context->command.title, &context->refusal.key,
                            error);
     }
-    return rc ?: recall_refusal(&journey->refusal, error) ?: come_back(journey, error);
+    return rc ?: recall_refusal(&context->refusal, error) ?: come_back(context, error);
 }
 
-static int send_off(struct journey *journey, const struct luks_header *header,
+static int send_off(struct context *context, const struct luks_header *header,
                     struct luks_outcome *outcome, struct error *error)
 {
     int rc;
 
-    let_go(journey->errand.title);
-    journey->bdev = NULL;
+    let_go(context->command.title);
+    context->bdev = NULL;
     {
         CONTROL_UNLOCKED("its key to be derived");
-        rc = luks_run_errand(&journey->errand, header->fd, outcome, error);
+        rc = luks_run_command(&context->command, header->fd, outcome, error);
     }
     /* A failure with no reason is not the key's or the header's, and may pass at once. */
     if (rc < 0 && restoring_state && error->reason)
-        note_refusal(&journey->refusal, error);
-    return rc ?: come_back(journey, error);
+        note_refusal(&context->refusal, error);
+    return rc ?: come_back(context, error);
 }
 
 /* Each change of a header shows in its first block, or in that of LUKS2's second copy as well. */
@@ -225,16 +225,16 @@ static int check_unchanged(struct bdev *bdev, const char start[4 * KIB], struct 
     return rc;
 }
 
-static int bring_home(const struct journey *journey, struct luks_header *header,
+static int bring_home(const struct context *context, struct luks_header *header,
                       const struct luks_outcome *outcome, struct error *error)
 {
-    struct bdev *bdev = journey->bdev;
+    struct bdev *bdev = context->bdev;
     /* Behind the header is data, which a guest may have changed since it was copied. */
     struct luks_header own = {
         -1, header->bytes,
         align_down(MIN(header->length, outcome->geometry.offset), bdev->block_size)};
-    const struct luks_visit *visit = journey->visit;
-    int rc = visit->make_room ? visit->make_room(bdev, visit, &outcome->geometry, error) : 0;
+    const struct luks_access *access = context->access;
+    int rc = access->make_room ? access->make_room(bdev, access, &outcome->geometry, error) : 0;
 
     return rc ?: luks_header_write(bdev, &own, outcome->metadata_bytes, error);
 }
@@ -245,10 +245,10 @@ static uint64_t header_bytes_of(const struct bdev *bdev)
                                   : LUKS_HEADER_BYTES_MAX;
 }
 
-static int travel(struct journey *journey, struct luks_outcome *outcome, struct error *error)
+static int travel(struct context *context, struct luks_outcome *outcome, struct error *error)
 {
-    enum luks_action action = journey->errand.action;
-    struct bdev *bdev = journey->bdev;
+    enum luks_action action = context->command.action;
+    struct bdev *bdev = context->bdev;
     struct luks_header header;
     char start[4 * KIB];
     int rc = action == LUKS_FORMAT ? header_alloc(bdev, LUKS_OWN_HEADER_BYTES, &header, error)
@@ -256,36 +256,36 @@ static int travel(struct journey *journey, struct luks_outcome *outcome, struct 
 
     if (rc == 0) {
         memcpy(start, header.bytes, MIN(header.length, sizeof(start)));
-        rc = send_off(journey, &header, outcome, error);
+        rc = send_off(context, &header, outcome, error);
     }
     if (rc == 0 && action != LUKS_FORMAT)
-        rc = check_unchanged(journey->bdev, start, error);
+        rc = check_unchanged(context->bdev, start, error);
     if (rc == 0 && action != LUKS_UNLOCK && action != LUKS_INSPECT)
-        rc = bring_home(journey, &header, outcome, error);
+        rc = bring_home(context, &header, outcome, error);
     luks_header_free(&header);
     return rc;
 }
 
-int luks_visit(struct bdev **bdev, const struct luks_visit *visit, struct luks_outcome *outcome,
-               struct error *error)
+int luks_access(struct bdev **bdev, const struct luks_access *access, struct luks_outcome *outcome,
+                struct error *error)
 {
-    struct journey journey = {visit, visit->errand};
+    struct context context = {access, access->command};
 
-    snprintf(journey.errand.title, sizeof(journey.errand.title), "%s", bdev_title(*bdev));
-    uuid_unparse_lower((*bdev)->uuid, journey.uuid);
-    uuid_copy(journey.refusal.bdev, (*bdev)->uuid);
+    snprintf(context.command.title, sizeof(context.command.title), "%s", bdev_title(*bdev));
+    uuid_unparse_lower((*bdev)->uuid, context.uuid);
+    uuid_copy(context.refusal.bdev, (*bdev)->uuid);
 
-    int rc = (visit->errand.action == LUKS_INSPECT ? come_back : look_for_key)(&journey, error)
-                 ?: travel(&journey, outcome, error);
-    *bdev = journey.bdev;
+    int rc = (access->command.action == LUKS_INSPECT ? come_back : look_for_key)(&context, error)
+                 ?: travel(&context, outcome, error);
+    *bdev = context.bdev;
     return rc;
 }
 
-int luks_visit_keyless(struct bdev **bdev, const struct luks_visit *visit,
-                       struct luks_geometry *geometry, struct error *error)
+int luks_access_keyless(struct bdev **bdev, const struct luks_access *access,
+                        struct luks_geometry *geometry, struct error *error)
 {
     struct luks_outcome *outcome = luks_secret_alloc(sizeof(*outcome));
-    int rc = luks_visit(bdev, visit, outcome, error);
+    int rc = luks_access(bdev, access, outcome, error);
 
     *geometry = outcome->geometry;
     luks_secret_free(outcome);

@@ -1,19 +1,19 @@
 /*
- * Takes a bdev's LUKS header to an errand (errand.h), and what that has changed back to the bdev.
+ * Reads a bdev's LUKS header, runs a command on it (subprocess.h), and writes any change back.
  * In a task, with the control lock and a claim on the bdev.
  */
 #pragma once
 
-#include "target/luks/errand.h"
+#include "target/luks/subprocess.h"
 
-struct luks_visit {
-    struct luks_errand errand; /* but for its title */
+struct luks_access {
+    struct luks_command command; /* but for its title */
     /* Optional. The controller that the task has a claim on. */
     const char *controller;
-    /* Optional. Refuses the bdev: before the errand, and again before anything is written. */
+    /* Optional. Refuses the bdev: before the command, and again before anything is written. */
     int (*check)(struct bdev *bdev, struct error *error);
     /* Optional. Prepares the bdev for a changed header, once that is there. */
-    int (*make_room)(struct bdev *bdev, const struct luks_visit *visit,
+    int (*make_room)(struct bdev *bdev, const struct luks_access *access,
                      const struct luks_geometry *geometry, struct error *error);
 };
 
@@ -25,11 +25,11 @@ struct luks_visit {
  * A crash or a power cut while a changed header is written leaves each key slot that is in both the
  * old and the new header usable.
  */
-int luks_visit(struct bdev **bdev, const struct luks_visit *visit, struct luks_outcome *outcome,
-               struct error *error);
+int luks_access(struct bdev **bdev, const struct luks_access *access, struct luks_outcome *outcome,
+                struct error *error);
 /* Likewise, and only the geometry is kept. */
-int luks_visit_keyless(struct bdev **bdev, const struct luks_visit *visit,
-                       struct luks_geometry *geometry, struct error *error);
+int luks_access_keyless(struct bdev **bdev, const struct luks_access *access,
+                        struct luks_geometry *geometry, struct error *error);
 
 /* A copy of a bdev's start. */
 struct luks_header {

@@ -1,4 +1,4 @@
-/* The calls to libcryptsetup. This runs only in an errand's process, and so frees nothing. */
+/* The calls to libcryptsetup. This runs only in the subprocess, and so frees nothing. */
 #include <jansson.h>
 #include <libcryptsetup.h>
 #include <stdio.h>
@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include "base/available_memory.h"
-#include "target/luks/errand.h"
 #include "target/luks/key_file.h"
+#include "target/luks/subprocess.h"
 
 #define LUKS_SECTOR 512
 #define LUKS1_METADATA_BYTES (4 * KIB)
@@ -24,7 +24,7 @@
 #define OWN_UUID_START "72696e67"
 
 struct work {
-    const struct luks_errand *errand;
+    const struct luks_command *command;
     const char *title;
     struct crypt_device *device;
     struct luks_outcome *outcome;
@@ -251,14 +251,14 @@ static int add_slot(const struct work *work, const struct luks_key *key,
 static int format(const struct work *work)
 {
     struct crypt_params_luks1 first = {"sha256"};
-    struct crypt_params_luks2 second = {.sector_size = work->errand->sector_bytes};
-    bool is_second = work->errand->version == 2;
+    struct crypt_params_luks2 second = {.sector_size = work->command->sector_bytes};
+    bool is_second = work->command->version == 2;
     struct passphrase passphrase;
     char uuid_text[UUID_STR_LEN];
     uuid_t uuid;
     int rc;
 
-    if ((rc = key_file_read(work->errand->key_file, work->title, &passphrase, work->error)) < 0 ||
+    if ((rc = key_file_read(work->command->key_file, work->title, &passphrase, work->error)) < 0 ||
         (rc = choose_kdf(work, is_second, &passphrase)) < 0)
         return rc;
     uuid_generate_random(uuid);
@@ -274,10 +274,10 @@ static int format(const struct work *work)
 
 static int add_key(const struct work *work)
 {
-    const char *key_file = work->errand->other_key_file;
+    const char *key_file = work->command->other_key_file;
     struct luks_key *key = luks_secret_alloc(sizeof(*key));
     struct passphrase passphrase;
-    int64_t opened = open_slots(work, work->errand->key_file, false);
+    int64_t opened = open_slots(work, work->command->key_file, false);
 
     if (opened < 0)
         return (int)opened;
@@ -290,9 +290,9 @@ static int add_key(const struct work *work)
 
 static int remove_key(const struct work *work)
 {
-    const struct luks_errand *errand = work->errand;
-    int64_t kept = open_slots(work, errand->key_file, false);
-    int64_t going = kept < 0 ? kept : open_slots(work, errand->other_key_file, true);
+    const struct luks_command *command = work->command;
+    int64_t kept = open_slots(work, command->key_file, false);
+    int64_t going = kept < 0 ? kept : open_slots(work, command->other_key_file, true);
     int rc;
 
     if (going < 0)
@@ -300,17 +300,17 @@ static int remove_key(const struct work *work)
     if (going & kept)
         return fail(work->error, -EBUSY,
                     "'%s' has the key that '%s' is unlocked with; give it another key first",
-                    errand->other_key_file, work->title);
+                    command->other_key_file, work->title);
     for (int slot = 0; slot < slot_count(work); slot++)
         if (going & BIT(slot) && (rc = crypt_keyslot_destroy(work->device, slot)) < 0)
             return fail_in_library(work, rc, "destroy a key slot of");
     return 0;
 }
 
-int luks_do_errand(const struct luks_errand *errand, int image, struct luks_outcome *outcome,
-                   struct error *error)
+int luks_execute_command(const struct luks_command *command, int image,
+                         struct luks_outcome *outcome, struct error *error)
 {
-    struct work work = {errand, errand->title, NULL, outcome, error};
+    struct work work = {command, command->title, NULL, outcome, error};
     char path[32];
     int64_t rc;
 
@@ -319,16 +319,16 @@ int luks_do_errand(const struct luks_errand *errand, int image, struct luks_outc
     snprintf(path, sizeof(path), "/proc/self/fd/%d", image);
     if ((rc = crypt_init(&work.device, path)) < 0)
         return fail_in_library(&work, (int)rc, "open the header of");
-    if (errand->action == LUKS_FORMAT)
+    if (command->action == LUKS_FORMAT)
         return format(&work);
     if (crypt_load(work.device, CRYPT_LUKS, NULL) < 0)
         return refuse_header(&work, "has no valid LUKS header");
     if ((rc = check_header(&work)) < 0 || (rc = describe_header(&work)) < 0 ||
-        errand->action == LUKS_INSPECT)
+        command->action == LUKS_INSPECT)
         return (int)rc;
-    if (errand->action == LUKS_UNLOCK)
-        return (rc = open_slots(&work, errand->key_file, false)) < 0 ? (int)rc : 0;
-    rc = errand->action == LUKS_ADD_KEY ? add_key(&work) : remove_key(&work);
+    if (command->action == LUKS_UNLOCK)
+        return (rc = open_slots(&work, command->key_file, false)) < 0 ? (int)rc : 0;
+    rc = command->action == LUKS_ADD_KEY ? add_key(&work) : remove_key(&work);
     explicit_bzero(&outcome->key, sizeof(outcome->key));
     return (int)rc;
 }

@@ -40,18 +40,18 @@ static int cover(struct bdev *bdev, const struct luks_outcome *outcome, struct b
 
 struct bdev *find_bdev_to_serve(const char *name, const char *controller, struct error *error)
 {
-    struct luks_visit visit = {{LUKS_UNLOCK}, controller, check_unclaimed};
+    struct luks_access access = {{LUKS_UNLOCK}, controller, check_unclaimed};
     struct bdev *bdev = bdev_find(name, error), *served = NULL;
 
     if (!bdev || !bdev->holds_ciphertext)
         return bdev;
     if (luks_cover_of(bdev))
         return luks_cover_of(bdev);
-    memcpy(visit.errand.key_file, lvol_of(bdev)->record.encryption.key_file, LUKS_KEY_FILE_BYTES);
+    memcpy(access.command.key_file, lvol_of(bdev)->record.encryption.key_file, LUKS_KEY_FILE_BYTES);
 
     struct luks_outcome *outcome = luks_secret_alloc(sizeof(*outcome));
     /* Another disk's task may have been faster. */
-    if (luks_visit(&bdev, &visit, outcome, error) == 0 && !(served = luks_cover_of(bdev)))
+    if (luks_access(&bdev, &access, outcome, error) == 0 && !(served = luks_cover_of(bdev)))
         cover(bdev, outcome, &served, error);
     luks_secret_free(outcome);
     return served;

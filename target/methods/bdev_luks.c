@@ -42,16 +42,16 @@ static int check_may_format_blank(struct bdev *bdev, struct error *error)
 }
 
 /* LUKS1 is what QEMU reads too, and only LUKS2 has larger sectors. */
-static int plan_format(struct luks_errand *errand, const struct bdev *bdev, struct error *error)
+static int plan_format(struct luks_command *command, const struct bdev *bdev, struct error *error)
 {
     uint32_t usual = MIN(bdev->block_size, 4 * KIB);
 
-    errand->version = errand->version ?: (errand->sector_bytes ?: usual) == 512 ? 1 : 2;
-    errand->sector_bytes = errand->sector_bytes ?: errand->version == 1 ? 512 : usual;
-    if (errand->version > 2)
+    command->version = command->version ?: (command->sector_bytes ?: usual) == 512 ? 1 : 2;
+    command->sector_bytes = command->sector_bytes ?: command->version == 1 ? 512 : usual;
+    if (command->version > 2)
         return fail(error, -EINVAL, "'version' is 1 or 2");
-    if (!is_power_of_two(errand->sector_bytes) || errand->sector_bytes < 512 ||
-        errand->sector_bytes > (errand->version == 1 ? 512 : 4 * KIB))
+    if (!is_power_of_two(command->sector_bytes) || command->sector_bytes < 512 ||
+        command->sector_bytes > (command->version == 1 ? 512 : 4 * KIB))
         return fail(error, -EINVAL, "'sector_size' is 512, or for LUKS2 1024, 2048 or 4096");
     return 0;
 }
@@ -67,26 +67,26 @@ static int plan_format(struct luks_errand *errand, const struct bdev *bdev, stru
  */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_luks_format)
 {
-    struct luks_visit visit = {{LUKS_FORMAT}};
+    struct luks_access access = {{LUKS_FORMAT}};
     struct luks_geometry geometry;
     const char *name, *key_file;
     struct bdev *bdev;
     bool force = false;
 
     if (!rpc_parse(params, error, REQUIRED("base_bdev", &name), REQUIRED("key_file", &key_file),
-                   OPTIONAL("version", &visit.errand.version),
-                   OPTIONAL("sector_size", &visit.errand.sector_bytes),
+                   OPTIONAL("version", &access.command.version),
+                   OPTIONAL("sector_size", &access.command.sector_bytes),
                    OPTIONAL("force", &force)) ||
-        key_file_parse(key_file, visit.errand.key_file, error) < 0 ||
+        key_file_parse(key_file, access.command.key_file, error) < 0 ||
         !(bdev = bdev_find(name, error)) || check_not_recorded_store(bdev, error) < 0 ||
-        plan_format(&visit.errand, bdev, error) < 0)
+        plan_format(&access.command, bdev, error) < 0)
         return NULL;
-    if (bdev->size < LUKS_OWN_HEADER_BYTES + MAX(visit.errand.sector_bytes, bdev->block_size))
+    if (bdev->size < LUKS_OWN_HEADER_BYTES + MAX(access.command.sector_bytes, bdev->block_size))
         return rpc_true_unless(fail(
             error, -EINVAL, "bdev '%s' has no room behind a header of 2 MiB", bdev_title(bdev)));
-    visit.check = force ? check_may_format : check_may_format_blank;
-    return luks_visit_keyless(&bdev, &visit, &geometry, error) < 0 ? NULL
-                                                                   : uuid_to_json(geometry.uuid);
+    access.check = force ? check_may_format : check_may_format_blank;
+    return luks_access_keyless(&bdev, &access, &geometry, error) < 0 ? NULL
+                                                                     : uuid_to_json(geometry.uuid);
 }
 
 /**
@@ -98,7 +98,7 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_luks_format)
  */
 RPC_METHOD(bdev_luks_create)
 {
-    struct luks_visit visit = {{LUKS_UNLOCK}, .check = check_unused};
+    struct luks_access access = {{LUKS_UNLOCK}, .check = check_unused};
     const char *base_name, *key_file, *uuid = NULL;
     struct luks_options options = {0};
     struct bdev *base, *bdev = NULL;
@@ -111,10 +111,10 @@ RPC_METHOD(bdev_luks_create)
         key_file_parse(key_file, options.settings.key_file, error) < 0 ||
         bdev_check_name(options.name, error) < 0 || !(base = bdev_find(base_name, error)))
         return NULL;
-    memcpy(visit.errand.key_file, options.settings.key_file, LUKS_KEY_FILE_BYTES);
+    memcpy(access.command.key_file, options.settings.key_file, LUKS_KEY_FILE_BYTES);
 
     struct luks_outcome *outcome = luks_secret_alloc(sizeof(*outcome));
-    if (luks_visit(&base, &visit, outcome, error) == 0 &&
+    if (luks_access(&base, &access, outcome, error) == 0 &&
         bdev_check_name(options.name, error) == 0) {
         options.geometry = outcome->geometry;
         luks_create(base, &options, &outcome->key, &bdev, error);
@@ -163,14 +163,14 @@ static int check_new(struct bdev *bdev, struct error *error)
 }
 
 struct encrypting {
-    struct luks_visit visit;
+    struct luks_access access;
     struct lvol_encryption encryption;
 };
 
-static int mark(struct bdev *bdev, const struct luks_visit *visit,
+static int mark(struct bdev *bdev, const struct luks_access *access,
                 const struct luks_geometry *geometry, struct error *error)
 {
-    struct lvol_encryption encryption = container_of(visit, struct encrypting, visit)->encryption;
+    struct lvol_encryption encryption = container_of(access, struct encrypting, access)->encryption;
 
     if (geometry->sector_bytes > bdev->block_size || geometry->offset % bdev->block_size)
         return fail(error, -EINVAL,
@@ -184,20 +184,20 @@ static int mark(struct bdev *bdev, const struct luks_visit *visit,
 }
 
 /* The mark comes before the header: after a crash between them, no guest is given the volume. */
-static int grow_and_mark(struct bdev *bdev, const struct luks_visit *visit,
+static int grow_and_mark(struct bdev *bdev, const struct luks_access *access,
                          const struct luks_geometry *geometry, struct error *error)
 {
     return lvol_resize(lvol_of(bdev), bdev->size + geometry->offset, error)
-               ?: mark(bdev, visit, geometry, error);
+               ?: mark(bdev, access, geometry, error);
 }
 
 static int check_opens(struct bdev *bdev, const char key_file[LUKS_KEY_FILE_BYTES],
                        struct error *error)
 {
-    struct luks_visit visit = {{LUKS_UNLOCK}};
+    struct luks_access access = {{LUKS_UNLOCK}};
 
-    memcpy(visit.errand.key_file, key_file, LUKS_KEY_FILE_BYTES);
-    return luks_visit_keyless(&bdev, &visit, &(struct luks_geometry){0}, error);
+    memcpy(access.command.key_file, key_file, LUKS_KEY_FILE_BYTES);
+    return luks_access_keyless(&bdev, &access, &(struct luks_geometry){0}, error);
 }
 
 /**
@@ -215,30 +215,30 @@ RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_encrypt)
 {
     struct encrypting work = {{{LUKS_FORMAT}, .check = check_new, .make_room = grow_and_mark}};
     bool existing = false, check_key = true, allow_discards = false, exist_ok = false;
-    struct luks_errand *errand = &work.visit.errand;
+    struct luks_command *command = &work.access.command;
     struct luks_geometry geometry;
     const char *name, *key_file;
     struct lvol *lvol;
 
     if (!rpc_parse(params, error, REQUIRED("name", &name), REQUIRED("key_file", &key_file),
-                   OPTIONAL("version", &errand->version),
+                   OPTIONAL("version", &command->version),
                    OPTIONAL("allow_discards", &allow_discards), OPTIONAL("existing", &existing),
                    OPTIONAL("check_key", &check_key), OPTIONAL("exist_ok", &exist_ok)) ||
-        key_file_parse(key_file, errand->key_file, error) < 0 ||
-        !(lvol = find_volume(name, error)) || plan_format(errand, &lvol->bdev, error) < 0)
+        key_file_parse(key_file, command->key_file, error) < 0 ||
+        !(lvol = find_volume(name, error)) || plan_format(command, &lvol->bdev, error) < 0)
         return NULL;
-    memcpy(work.encryption.key_file, errand->key_file, LUKS_KEY_FILE_BYTES);
+    memcpy(work.encryption.key_file, command->key_file, LUKS_KEY_FILE_BYTES);
     work.encryption.allow_discards = allow_discards;
     if (exist_ok && strcmp(lvol->record.encryption.key_file, key_file) == 0)
-        return rpc_true_unless(check_opens(&lvol->bdev, errand->key_file, error));
+        return rpc_true_unless(check_opens(&lvol->bdev, command->key_file, error));
     if (existing) {
-        errand->action = check_key ? LUKS_UNLOCK : LUKS_INSPECT;
-        work.visit.check = check_alone;
+        command->action = check_key ? LUKS_UNLOCK : LUKS_INSPECT;
+        work.access.check = check_alone;
     }
 
     struct bdev *bdev = &lvol->bdev;
-    return rpc_true_unless(luks_visit_keyless(&bdev, &work.visit, &geometry, error)
-                               ?: existing ? mark(bdev, &work.visit, &geometry, error)
+    return rpc_true_unless(luks_access_keyless(&bdev, &work.access, &geometry, error)
+                               ?: existing ? mark(bdev, &work.access, &geometry, error)
                                            : 0);
 }
 
@@ -312,7 +312,7 @@ static int apply_settings(const char *name, struct bdev *base, const struct luks
  */
 RPC_METHOD(bdev_luks_set_key)
 {
-    struct luks_visit visit = {{LUKS_UNLOCK}, .check = check_still};
+    struct luks_access access = {{LUKS_UNLOCK}, .check = check_still};
     const char *name, *key_file = NULL;
     struct luks_settings settings;
     struct luks_geometry geometry;
@@ -323,12 +323,12 @@ RPC_METHOD(bdev_luks_set_key)
                    OPTIONAL("allow_discards", &allow_discards)) ||
         !(base = find_header(name, &settings, error)) || check_still(base, error) < 0)
         return NULL;
-    if (key_file && (key_file_parse(key_file, visit.errand.key_file, error) < 0 ||
-                     luks_visit_keyless(&base, &visit, &geometry, error) < 0 ||
+    if (key_file && (key_file_parse(key_file, access.command.key_file, error) < 0 ||
+                     luks_access_keyless(&base, &access, &geometry, error) < 0 ||
                      !find_header(name, &settings, error)))
         return NULL;
     if (key_file)
-        memcpy(settings.key_file, visit.errand.key_file, LUKS_KEY_FILE_BYTES);
+        memcpy(settings.key_file, access.command.key_file, LUKS_KEY_FILE_BYTES);
     if (json_is_boolean(json_object_get(params, "allow_discards")))
         settings.allow_discards = allow_discards;
     return rpc_true_unless(apply_settings(name, base, &settings, error));
@@ -336,18 +336,18 @@ RPC_METHOD(bdev_luks_set_key)
 
 static json_t *change_slots(json_t *params, enum luks_action action, struct error *error)
 {
-    struct luks_visit visit = {{action}, .check = check_header_may_change};
+    struct luks_access access = {{action}, .check = check_header_may_change};
     struct luks_settings settings;
     struct luks_geometry geometry;
     const char *name, *key_file;
     struct bdev *base;
 
     if (!rpc_parse(params, error, REQUIRED("name", &name), REQUIRED("key_file", &key_file)) ||
-        key_file_parse(key_file, visit.errand.other_key_file, error) < 0 ||
+        key_file_parse(key_file, access.command.other_key_file, error) < 0 ||
         !(base = find_header(name, &settings, error)))
         return NULL;
-    memcpy(visit.errand.key_file, settings.key_file, LUKS_KEY_FILE_BYTES);
-    return rpc_true_unless(luks_visit_keyless(&base, &visit, &geometry, error));
+    memcpy(access.command.key_file, settings.key_file, LUKS_KEY_FILE_BYTES);
+    return rpc_true_unless(luks_access_keyless(&base, &access, &geometry, error));
 }
 
 /** Give a further key a slot in an encrypted volume or a LUKS bdev, unless it has one. */

@@ -7,17 +7,17 @@
 
 struct tcp_defaults tcp_defaults = {NVME_TCP_KEEP_ALIVE_MS_DEFAULT};
 
-static int parse_patience(struct tcp_timeouts given, struct nvme_tcp_patience *patience,
-                          struct error *error)
+static int parse_retry_policy(struct tcp_timeouts given, struct nvme_tcp_retry_policy *retry,
+                              struct error *error)
 {
-    *patience = (struct nvme_tcp_patience){given.fail_s, MAX(given.loss_s, 0), given.delay_s ?: 1};
+    *retry = (struct nvme_tcp_retry_policy){given.fail_s, MAX(given.loss_s, 0), given.delay_s ?: 1};
     if (given.loss_s < -1)
         return fail(error, -EINVAL, "'ctrlr_loss_timeout_sec' must be seconds, or -1 for ever");
-    if (patience->remove_s && MAX(patience->fail_s, patience->delay_s) > patience->remove_s)
+    if (retry->remove_s && MAX(retry->fail_s, retry->delay_s) > retry->remove_s)
         return fail(error, -EINVAL,
                     "'reconnect_delay_sec' and 'fast_io_fail_timeout_sec' cannot be more than "
                     "'ctrlr_loss_timeout_sec'");
-    if (patience->fail_s && patience->delay_s > patience->fail_s)
+    if (retry->fail_s && retry->delay_s > retry->fail_s)
         return fail(error, -EINVAL,
                     "'reconnect_delay_sec' cannot be more than 'fast_io_fail_timeout_sec'");
     return 0;
@@ -35,7 +35,7 @@ int parse_tcp_settings(const struct tcp_params *params, struct nvme_tcp_settings
         nvme_default_host_nqn(terms->host_nqn);
     else if (nvme_nqn_parse("hostnqn", params->hostnqn, terms->host_nqn, error) < 0)
         return error->code;
-    return parse_patience(params->timeouts, &settings->patience, error);
+    return parse_retry_policy(params->timeouts, &settings->retry, error);
 }
 
 int parse_tcp_path(const struct tcp_params *params, const char *default_port,
@@ -206,13 +206,13 @@ json_t *describe_tcp_address(const struct nvme_drive *drive)
 
 static json_t *settings_params(const struct nvme_tcp_settings *settings)
 {
-    const struct nvme_tcp_patience *patience = &settings->patience;
+    const struct nvme_tcp_retry_policy *retry = &settings->retry;
 
     return json_pack("{sb sb sI sI sI}", "hdgst", settings->terms.header_digest, "ddgst",
                      settings->terms.data_digest, "ctrlr_loss_timeout_sec",
-                     (json_int_t)patience->remove_s ?: -1, "reconnect_delay_sec",
-                     (json_int_t)patience->delay_s, "fast_io_fail_timeout_sec",
-                     (json_int_t)patience->fail_s);
+                     (json_int_t)retry->remove_s ?: -1, "reconnect_delay_sec",
+                     (json_int_t)retry->delay_s, "fast_io_fail_timeout_sec",
+                     (json_int_t)retry->fail_s);
 }
 
 json_t *describe_tcp_drive(const struct nvme_drive *drive)

@@ -223,7 +223,7 @@ def test_a_slow_key_holds_up_nothing_and_is_given_up(start_rig):
 
     with ThreadPoolExecutor() as pool:
         call = pool.submit(serve)
-        (pid,) = wait_until(vault.errands, "the key to be derived")
+        (pid,) = wait_until(vault.subprocesses, "the key to be derived")
         wait_until(lambda: resource.prlimit(pid, resource.RLIMIT_CPU) == (60, 61), "its limit")
         assert Path(f"/proc/{pid}/cmdline").read_bytes() == b"ringway-luks\0"
         # In the same store, and of the same volume.
@@ -236,7 +236,7 @@ def test_a_slow_key_holds_up_nothing_and_is_given_up(start_rig):
             call.result()
 
         pool.submit(serve)
-        (pid,) = wait_until(vault.errands, "the key to be derived")
+        (pid,) = wait_until(vault.subprocesses, "the key to be derived")
         vault.rig.disconnect()
         vault.daemon.stop()
         assert not Path(f"/proc/{pid}").exists()

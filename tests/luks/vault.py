@@ -101,7 +101,7 @@ class Vault(ImageHost):
         for guest in guests:
             guest.disk.reconnect()
 
-    def errands(self):
+    def subprocesses(self):
         """The processes in which the daemon derives keys."""
         found = []
         for stat in Path("/proc").glob("[0-9]*/stat"):

@@ -345,7 +345,7 @@ void nvme_drive_detach(struct nvme_drive *drive)
     struct bdev *bdev;
 
     if (drive->tcp)
-        nvme_tcp_controller_lose_patience(drive->tcp);
+        nvme_tcp_controller_fail_fast(drive->tcp);
     nvme_namespaces_foreach (ns, drive->namespaces)
         if ((bdev = nvme_drive_bdev(drive, ns)))
             bdev_remove(bdev);

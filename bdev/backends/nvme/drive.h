@@ -24,9 +24,9 @@ struct nvme_transport {
     void (*init_bdev)(struct nvme_bdev *nvme);
     /* Whether it is to be detached. */
     bool (*is_removed)(const struct nvme_drive *drive);
-    /* This may step away. */
+    /* This may give the control lock up. */
     int (*reset)(struct nvme_drive *drive, struct error *error);
-    /* Its bdevs have gone, and it is no longer listed. This may step away. */
+    /* Its bdevs have gone, and it is no longer listed. This may give the control lock up. */
     void (*close)(struct nvme_drive *drive);
 };
 

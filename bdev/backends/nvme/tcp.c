@@ -144,13 +144,13 @@ int nvme_tcp_drive_attach(struct nvme_tcp_attachment *attachment, struct nvme_dr
 }
 
 /* A store that is being closed would otherwise wait for its target. */
-static void lose_patience(void)
+static void fail_fast(void)
 {
     const struct nvme_drive *drive;
 
     TAILQ_FOREACH (drive, &nvme_drives, link)
         if (drive->tcp)
-            nvme_tcp_controller_lose_patience(drive->tcp);
+            nvme_tcp_controller_fail_fast(drive->tcp);
 }
 
-BDEV_MODULE(.before_stop = lose_patience, .stop = nvme_tcp_fence_stop)
+BDEV_MODULE(.before_stop = fail_fast, .stop = nvme_tcp_fence_stop)

@@ -14,7 +14,7 @@
 #define LUKS_HEADER_BYTES_MAX (16 * MIB)
 /* Where the data starts behind a header that Ringway makes. */
 #define LUKS_OWN_HEADER_BYTES (2 * MIB)
-#define LUKS_ERRAND_CPU_S 60
+#define LUKS_SUBPROCESS_CPU_S 60
 
 enum luks_action {
     LUKS_UNLOCK,
@@ -24,7 +24,7 @@ enum luks_action {
     LUKS_REMOVE_KEY, /* destroys each slot that `other_key_file` opens */
 };
 
-struct luks_errand {
+struct luks_command {
     enum luks_action action;
     char title[NAME_BYTES]; /* for messages */
     char key_file[LUKS_KEY_FILE_BYTES], other_key_file[LUKS_KEY_FILE_BYTES];
@@ -43,15 +43,15 @@ struct luks_outcome {
  * Without the control lock. Waits for a turn, as only a few such processes run at once, and then
  * for the process, for at most five minutes or until the daemon stops.
  */
-int luks_run_errand(const struct luks_errand *errand, int image, struct luks_outcome *outcome,
-                    struct error *error);
+int luks_run_command(const struct luks_command *command, int image, struct luks_outcome *outcome,
+                     struct error *error);
 
-/* What is started. A program whose main() does not serve errands must name a ringwayd here. */
-extern const char *luks_errand_program;
+/* The program to start. One that never calls luks_subprocess_main() must name a ringwayd here. */
+extern const char *luks_subprocess_program;
 
-/* For main(): if this is such a process, it does its errand and exits. */
-void luks_serve_errand_if_asked(char **argv);
+/* main() calls this first. In such a subprocess it runs the command and exits; else it returns. */
+void luks_subprocess_main(char **argv);
 
 /* slots.c, in that process. */
-int luks_do_errand(const struct luks_errand *errand, int image, struct luks_outcome *outcome,
-                   struct error *error);
+int luks_execute_command(const struct luks_command *command, int image,
+                         struct luks_outcome *outcome, struct error *error);

@@ -1,4 +1,4 @@
-#include "target/luks/errand.h"
+#include "target/luks/subprocess.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -52,12 +52,12 @@ static void confine(void)
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     prctl(PR_SET_NAME, PROGRAM_NAME);
     setpriority(PRIO_PROCESS, 0, NICENESS);
-    setrlimit(RLIMIT_CPU, &(struct rlimit){LUKS_ERRAND_CPU_S, LUKS_ERRAND_CPU_S + 1});
+    setrlimit(RLIMIT_CPU, &(struct rlimit){LUKS_SUBPROCESS_CPU_S, LUKS_SUBPROCESS_CPU_S + 1});
 }
 
-void luks_serve_errand_if_asked(char **argv)
+void luks_subprocess_main(char **argv)
 {
-    struct luks_errand errand;
+    struct luks_command command;
 
     if (!argv[0] || strcmp(argv[0], PROGRAM_NAME) != 0)
         return;
@@ -67,9 +67,9 @@ void luks_serve_errand_if_asked(char **argv)
     int image = fcntl(IMAGE_FD, F_DUPFD, STDERR_FILENO + 1);
     /* Nothing that a library prints may land in the header. */
     if (image < 0 || dup2(STDERR_FILENO, IMAGE_FD) < 0 ||
-        recv(SOCKET_FD, &errand, sizeof(errand), 0) != sizeof(errand))
+        recv(SOCKET_FD, &command, sizeof(command), 0) != sizeof(command))
         _exit(EXIT_FAILURE);
-    reply->error.code = luks_do_errand(&errand, image, &reply->outcome, &reply->error);
+    reply->error.code = luks_execute_command(&command, image, &reply->outcome, &reply->error);
     snprintf(reply->reason, sizeof(reply->reason), "%s", reply->error.reason ?: "");
     send(SOCKET_FD, reply, sizeof(*reply), MSG_NOSIGNAL);
     luks_secret_free(reply);
@@ -77,7 +77,7 @@ void luks_serve_errand_if_asked(char **argv)
 }
 
 /* This path is the running program, even once an upgrade has replaced its file. */
-const char *luks_errand_program = "/proc/self/exe";
+const char *luks_subprocess_program = "/proc/self/exe";
 
 static int spawn(int socket, int image, pid_t *pid)
 {
@@ -94,7 +94,7 @@ static int spawn(int socket, int image, pid_t *pid)
     posix_spawn_file_actions_adddup2(&actions, image, IMAGE_FD);
     posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
 
-    int rc = -posix_spawn(pid, luks_errand_program, &actions, &attributes,
+    int rc = -posix_spawn(pid, luks_subprocess_program, &actions, &attributes,
                           (char *[]){PROGRAM_NAME, NULL}, environ);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
@@ -141,45 +141,45 @@ static int explain_silence(int rc, int status, const char *title, struct error *
         return fail_for(error, -ETIME, "key_costly", "bdev", title,
                         "the key of '%s' was not derived within %d s of CPU time and %d s in all; "
                         "give it a cheaper key slot with `cryptsetup luksConvertKey`",
-                        title, LUKS_ERRAND_CPU_S, DEADLINE_S);
+                        title, LUKS_SUBPROCESS_CPU_S, DEADLINE_S);
     return fail(error, -EIO, "the process that works on the LUKS header of '%s' has died: %s",
                 title, WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it could not start");
 }
 
-static int converse(const struct luks_errand *errand, int image, struct reply *reply,
+static int converse(const struct luks_command *command, int image, struct reply *reply,
                     struct error *error)
 {
     int ends[2] = {-1, -1}, rc, status = 0;
     pid_t pid = 0;
 
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0 ||
-        send(ends[0], errand, sizeof(*errand), MSG_NOSIGNAL) < 0)
+        send(ends[0], command, sizeof(*command), MSG_NOSIGNAL) < 0)
         rc = last_errno();
     else
         rc = spawn(ends[1], image, &pid);
     close_fd(&ends[1]);
     if (rc < 0) {
         close_fd(&ends[0]);
-        return fail(error, rc, "cannot run %.200s for the LUKS header of '%s'", luks_errand_program,
-                    errand->title);
+        return fail(error, rc, "cannot run %.200s for the LUKS header of '%s'",
+                    luks_subprocess_program, command->title);
     }
     if ((rc = await_reply(ends[0], reply)) < 0)
         kill(pid, SIGKILL);
     close_fd(&ends[0]);
     waitpid(pid, &status, 0);
     if (rc < 0)
-        return explain_silence(rc, status, errand->title, error);
-    return reply->error.code < 0 ? adopt_error(reply, errand->title, error) : 0;
+        return explain_silence(rc, status, command->title, error);
+    return reply->error.code < 0 ? adopt_error(reply, command->title, error) : 0;
 }
 
-int luks_run_errand(const struct luks_errand *errand, int image, struct luks_outcome *outcome,
-                    struct error *error)
+int luks_run_command(const struct luks_command *command, int image, struct luks_outcome *outcome,
+                     struct error *error)
 {
     struct reply *reply = luks_secret_alloc(sizeof(*reply));
 
     while (sem_wait(&turns) < 0)
         ;
-    int rc = converse(errand, image, reply, error);
+    int rc = converse(command, image, reply, error);
     sem_post(&turns);
     *outcome = reply->outcome;
     luks_secret_free(reply);
