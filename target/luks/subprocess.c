@@ -51,7 +51,6 @@ static void confine(void)
     }
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     prctl(PR_SET_NAME, PROGRAM_NAME);
-    setpriority(PRIO_PROCESS, 0, NICENESS);
     setrlimit(RLIMIT_CPU, &(struct rlimit){LUKS_SUBPROCESS_CPU_S, LUKS_SUBPROCESS_CPU_S + 1});
 }
 
@@ -99,6 +98,18 @@ static int spawn(int socket, int image, pid_t *pid)
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
     return rc;
+}
+
+/* It has this thread's CPUs. Elsewhere than on a reactor's it must not give way: guests wait for
+ * it. */
+static void give_way_to_reactors(pid_t pid)
+{
+    cpu_set_t cpus;
+
+    sched_getaffinity(0, sizeof(cpus), &cpus);
+    for (unsigned i = 0; i < reactor_count; i++)
+        if (CPU_ISSET(reactors[i]->cpu, &cpus))
+            setpriority(PRIO_PROCESS, pid, NICENESS);
 }
 
 static bool is_stopping(void)
@@ -163,6 +174,7 @@ static int converse(const struct luks_command *command, int image, struct reply 
         return fail(error, rc, "cannot run %.200s for the LUKS header of '%s'",
                     luks_subprocess_program, command->title);
     }
+    give_way_to_reactors(pid);
     if ((rc = await_reply(ends[0], reply)) < 0)
         kill(pid, SIGKILL);
     close_fd(&ends[0]);

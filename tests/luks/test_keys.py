@@ -226,6 +226,9 @@ def test_a_slow_key_holds_up_nothing_and_is_given_up(start_rig):
         (pid,) = wait_until(vault.subprocesses, "the key to be derived")
         wait_until(lambda: resource.prlimit(pid, resource.RLIMIT_CPU) == (60, 61), "its limit")
         assert Path(f"/proc/{pid}/cmdline").read_bytes() == b"ringway-luks\0"
+        reactors = {each["lcore"] for each in vault.rig.rpc("framework_get_reactors")["reactors"]}
+        shares_a_cpu = bool(reactors & os.sched_getaffinity(pid))
+        assert (os.getpriority(os.PRIO_PROCESS, pid) > os.nice(0)) == shares_a_cpu
         # In the same store, and of the same volume.
         vault.create()
         vault.volume("snapshot", "pool/slow", "meanwhile")
