@@ -37,18 +37,19 @@ struct lvol_label {
 
 int lvol_store_create(struct bdev *base, const struct lvol_store_options *options,
                       struct lvol_store **created, struct error *error);
-/* -ENOENT: there is no store. -EUCLEAN: it needs a salvage or a repair. -EPROTONOSUPPORT: its
- * format is newer. */
+/*
+ * Opens the store on `base`. It returns -ENOENT if there is none, -EUCLEAN if it needs a salvage or
+ * a repair, and -EPROTONOSUPPORT if its format is newer.
+ */
 int lvol_store_open(struct bdev *base, enum lvol_open_mode mode, struct lvol_store **opened,
                     struct error *error);
-/* Opens it, for good, as a store of its own: with this name, and new UUIDs for it and its volumes.
- */
+/* Opens a copy of a store, and permanently gives it this name, and it and its volumes new UUIDs. */
 int lvol_store_open_copy(struct bdev *base, const char *name, struct lvol_store **opened,
                          struct error *error);
 /* Reads only the header of a store that is not open. Fails as opening does. */
 int lvol_store_identify(struct bdev *base, struct lvol_label *label, struct error *error);
 
-/* Starts as all zeros, but for the first three fields. */
+/* The caller zeroes this, and sets the first three fields. */
 struct lvol_check {
     bool repairs;
     bool guesses; /* the repair lets damaged volumes show the likeliest data, for good */
@@ -60,21 +61,24 @@ struct lvol_check {
     struct lvol_findings findings; /* from before the repair */
 };
 
-/* For a store that is open or not. It writes only to repair. Damage is a finding, not a failure. */
+/*
+ * Checks the store on `base`, open or not, and writes only to repair it. Damage is reported in the
+ * findings, and is not a failure.
+ */
 int lvol_store_check(struct bdev *base, struct lvol_check *check, struct error *error);
-/* Takes the volumes from their users. Removing the base does the same. */
+/* Closes the store, and evicts its volumes' users. Removing the base does the same. */
 void lvol_store_close(struct lvol_store *store);
 /* For a call that would close or delete it: refuses while a volume is in use, unless forced. */
 int lvol_store_check_unused(const struct lvol_store *store, bool force, struct error *error);
-/* Takes the volumes from their users. */
+/* Deletes the store, and evicts its volumes' users. */
 int lvol_store_delete(struct lvol_store *store, struct error *error);
 int lvol_store_rename(struct lvol_store *store, const char *name, struct error *error);
 int lvol_store_set_on_full(struct lvol_store *store, enum lvol_on_full on_full,
                            struct error *error);
-/* To the present size of the base. */
+/* Grows the store to the present size of its base. */
 int lvol_store_grow(struct lvol_store *store, struct error *error);
 
-/* NULL when there is none. */
+/* These find an open store, or return NULL. */
 struct lvol_store *lvol_store_on(const struct bdev *base);
 struct lvol_store *lvol_store_named(const char *name);
 struct lvol_store *lvol_store_with_uuid(const uuid_t uuid);
@@ -107,7 +111,7 @@ struct lvol_options {
 
 int lvol_create(struct lvol_store *store, const struct lvol_options *options, struct lvol **created,
                 struct error *error);
-/* The volume becomes a clone of the snapshot. It may be under load. */
+/* Takes a snapshot, of which the volume becomes a clone. The volume may be under load. */
 int lvol_snapshot(struct lvol *lvol, const char *name, struct lvol **created, struct error *error);
 
 struct lvol_snapshot {
@@ -120,13 +124,13 @@ struct lvol_snapshot {
 };
 
 /*
- * Takes them all at one instant, in any stores, or none. A crash leaves all or none in each store.
- * There are at most LVOL_GROUP_MAX.
+ * Takes up to LVOL_GROUP_MAX snapshots at one instant, in any stores, or takes none. A crash leaves
+ * all or none in each store.
  */
-int lvol_snapshot_group(struct lvol_snapshot *wishes, unsigned count, struct error *error);
+int lvol_snapshot_group(struct lvol_snapshot *items, unsigned count, struct error *error);
 /* Drops all that was written since one of its snapshots or ancestors. The volume keeps its size. */
 int lvol_rollback(struct lvol *lvol, struct lvol *snapshot, struct error *error);
-/* Of the options, only the name, the UUID and the labels count. */
+/* Makes a writable clone. Of the options, only the name, the UUID and the labels are used. */
 int lvol_clone(struct lvol *snapshot, const struct lvol_options *options, struct lvol **created,
                struct error *error);
 int lvol_resize(struct lvol *lvol, uint64_t size, struct error *error);
@@ -139,13 +143,15 @@ int lvol_set_encryption(struct lvol *lvol, const struct lvol_encryption *encrypt
 bool lvol_encryption_is_valid(const struct lvol_record *record);
 /* Makes all that was written durable, and lets others use the volume. */
 int lvol_finish_import(struct lvol *lvol, struct error *error);
-/* Makes it a clone of `snapshot`, with that one's size. It has no I/O, and no data of its own. */
+/* Makes a volume with no I/O and no data of its own a clone of `snapshot`, with that one's size. */
 int lvol_rebase(struct lvol *lvol, struct lvol *snapshot, struct error *error);
-/* Takes the volume from its users. */
+/* Evicts the volume's users, and deletes it. Its descendants keep their contents. */
 int lvol_delete(struct lvol *lvol, struct error *error);
 
-/* Makes a lazy image: a thin volume that shows `source` wherever it has not been written. The
- * options are as for lvol_clone(). */
+/*
+ * Makes a lazy image: a thin volume that shows `source` wherever it has not been written. The
+ * options are as for lvol_clone().
+ */
 int lvol_clone_source(struct lvol_store *store, struct bdev *source,
                       const struct lvol_options *options, struct lvol **created,
                       struct error *error);
@@ -157,13 +163,13 @@ int lvol_reparent(struct lvol *lvol, struct lvol *snapshot, struct error *error)
 /* With `same_image` it must have the samples of the present source, and serves the whole chain. */
 int lvol_reparent_to_source(struct lvol *lvol, struct bdev *source, bool same_image,
                             struct error *error);
-/* A new bdev may be a source that volumes wait for. This needs no claim, and does not wait. */
+/* Offers a new bdev to volumes that wait for their source. It needs no claim, and does not wait. */
 void lvol_offer_source(const struct bdev *bdev);
-/* Likewise, after any change: the writer that had a source may have gone. */
+/* Tries all missing sources again, since a change may have freed one. It too needs no claim. */
 void lvol_retry_sources(void);
 /* The layer that stands for the volume's source, or NULL. */
 const struct lvol *lvol_external_layer(const struct lvol *lvol);
-/* LVOL_SOURCE_GOOD for a volume that has none. */
+/* Returns the state of the volume's source, or LVOL_SOURCE_GOOD if it has none. */
 enum lvol_source_state lvol_source_state(const struct lvol *lvol);
 /*
  * Without the control lock. Moves `index` on to the next clusters in which a read-only volume
@@ -186,14 +192,14 @@ struct lvol_flattening {
 };
 
 int lvol_flatten_start(struct lvol_flattening *flattening, struct error *error);
-/* This needs no control lock. It returns how many bytes it has copied, and 0 at the end. */
+/* Copies some data, and returns how many bytes, or 0 at the end. It needs no control lock. */
 int64_t lvol_flatten_step(struct lvol_flattening *flattening, struct error *error);
 /* Copies the little that is missing, and cuts the link. If that is much, it returns 1 instead. */
 int lvol_flatten_finish(struct lvol_flattening *flattening, struct error *error);
 
-/* What the volume takes from its store's free space, with what it was promised. */
+/* Returns what the volume takes from its store's free space, its reservation included. */
 uint32_t lvol_allocated_clusters(const struct lvol *lvol);
-/* What deleting it would add to the free space. For a snapshot, this walks its map. */
+/* Returns what deleting it would add to the free space. For a snapshot, this walks its map. */
 uint32_t lvol_exclusive_clusters(const struct lvol *lvol);
 
 /* The nearest ancestor that has not been deleted, or NULL. */

@@ -58,18 +58,24 @@ struct job_info {
 
 /* These need the control lock. */
 
-/* NULL, with `error` filled, at the limit of jobs or while the daemon stops. */
+/*
+ * Makes a job that is not started yet. It returns NULL, with `error` filled, at the limit of jobs
+ * or while the daemon stops.
+ */
 struct job *job_create(const struct job_ops *ops, void *context, struct error *error);
 /*
  * Opens a bdev until the job ends, and lists it among the job's objects. If the bdev is removed,
  * the job is cancelled, and the removal waits for it. BDEV_CLAIM_NONE lets others use the bdev too.
  */
 int job_use(struct job *job, struct bdev *bdev, enum bdev_claim claim, struct error *error);
-/* Closes one of those early. For the job itself, between job_lock() and job_unlock(). */
+/* Closes one of those bdevs early. The job itself calls it, between job_lock() and job_unlock(). */
 void job_release(struct job *job, struct bdev *bdev);
 /* Lists an object that is no bdev, such as a store. Whoever removes that calls job_stop(). */
 void job_name_object(struct job *job, const char *name);
-/* On failure it does job_discard(). On success the job lives until the lock is next given up. */
+/*
+ * Starts the job's thread, or discards the job if that fails. Without job_hold(), the pointer is
+ * valid only until the lock is next given up.
+ */
 int job_start(struct job *job, struct error *error);
 /* Frees a job that was not started. `finish` is not called. */
 void job_discard(struct job *job);
@@ -77,9 +83,9 @@ void job_discard(struct job *job);
 /* Keeps the pointer good, even after the job has ended, until job_put(). */
 void job_hold(struct job *job);
 void job_put(struct job *job);
-/* NULL, with `error` filled unless it is NULL, when there is none. */
+/* Finds a job by id. If there is none it returns NULL, and fills `error` unless that is NULL. */
 struct job *job_find(uint64_t id, struct error *error);
-/* In the order of their ids. NULL gives the first. */
+/* Returns the job with the next higher id, or the first if `job` is NULL. */
 struct job *job_next(const struct job *job);
 void job_describe(struct job *job, struct job_info *info);
 bool job_has_ended(const struct job *job);
@@ -87,7 +93,7 @@ bool job_has_ended(const struct job *job);
 void job_cancel(struct job *job, const char *why);
 /* Cancels it, makes its job_lock() fail, and gives the lock up until it has ended. */
 void job_stop(struct job *job, const char *why);
-/* For the daemon's stop, outside a task. Cancels all jobs, waits for them, and refuses new ones. */
+/* Cancels all jobs, waits for them, and refuses new ones. It is called outside a task. */
 void jobs_stop(void);
 
 /* These are for any thread but a reactor, until `finish` returns. */
@@ -95,7 +101,7 @@ void jobs_stop(void);
 uint64_t job_id(const struct job *job);
 bool job_cancelled(const struct job *job);
 void job_set_total(struct job *job, uint64_t bytes);
-/* 0 lifts the limit. It applies at once, to a job that is waiting too. */
+/* Sets the rate limit, or lifts it with 0. It applies at once, to a job that is waiting too. */
 void job_set_rate(struct job *job, uint64_t bytes_per_second);
 uint64_t job_rate(const struct job *job);
 /* Counts progress that costs nothing, such as a hole. */

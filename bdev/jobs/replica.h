@@ -35,24 +35,25 @@ enum replica_mode {
 struct replica;
 struct replica_pair;
 
-/* It starts as FOLLOWING. NULL, with `error` filled, when there is no memory for its buffers. */
+/* Returns a replica in FOLLOWING mode, or NULL if there is no memory for its buffers. */
 struct replica *replica_new(struct error *error);
-/* One that is HALTED from the start, to keep all I/O off a bdev. Its pairs have no target. */
+/* Returns a replica that is HALTED from the start, to hold a bdev's I/O. It has no targets. */
 struct replica *replica_new_halted(void);
 /*
- * For one that is no longer FOLLOWING or BOUND. Waits until no request to a target is in flight,
- * for as long as the targets take. They may be closed after that. It does not wait for the sources.
+ * Waits, with no deadline, until no request to a target is in flight. The targets may be closed
+ * after that. The mode must no longer be FOLLOWING or BOUND. It does not wait for the sources.
  */
 void replica_await_quiet(struct replica *replica);
 /*
- * With the control lock. It is quiet, and holds no request back. This takes the filters off.
- * Requests that are still at a source end as they would have in its last mode.
+ * Takes the filters off and frees a replica that is quiet and holds no request back. Requests that
+ * are still at a source end as they would have in its last mode. It needs the control lock.
  */
 void replica_free(struct replica *replica);
 
 /*
- * With the control lock and a claim on the source, which it drains for a moment. The target is no
- * smaller, and its blocks are no larger. The caller keeps both until replica_free().
+ * Adds a pair, which drains the source for a moment. It needs the control lock and a claim on the
+ * source. The target must be no smaller, and its blocks no larger. The caller keeps both bdevs
+ * until replica_free().
  */
 int replica_add(struct replica *replica, struct bdev *source, struct bdev *target,
                 struct replica_pair **added, struct error *error);
@@ -65,7 +66,7 @@ int replica_copy(struct replica_pair *pair, const struct copy *copy, struct erro
 int replica_check(struct replica *replica, struct error *error);
 enum replica_mode replica_mode(const struct replica *replica);
 
-/* Every pair has been copied. It fails as replica_check() does. */
+/* Enters BOUND mode, once every pair has been copied. It fails as replica_check() does. */
 int replica_bind(struct replica *replica, struct error *error);
 /* Does what a failure of a target would. When it returns, no request goes to a target any more. */
 void replica_break(struct replica *replica, const char *why);

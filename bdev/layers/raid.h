@@ -77,12 +77,15 @@ extern struct raid_witness {
  */
 int raid_create(const char *name, const struct raid_settings *settings, const char *const *names,
                 unsigned count, bool overwrite, struct raid **created, struct error *error);
-/* With `erase`, the superblocks go too. It does not wait for a leg that has hung. */
+/* Deletes an array, and with `erase` its superblocks too. It does not wait for a hung leg. */
 int raid_delete(struct raid *raid, bool erase, bool force, struct error *error);
 
-/* NULL, with `error` filled unless it is NULL, when there is none. It claims nothing. */
+/*
+ * Finds an array by name, and claims nothing. If there is none it returns NULL, and fills `error`
+ * unless that is NULL.
+ */
 struct raid *raid_find(const char *name, struct error *error);
-/* The array with a slot of this name, or NULL. `slot` may be NULL. */
+/* Returns the array that has a slot with this name, or NULL. `slot` may be NULL. */
 struct raid *raid_with_slot(const char *bdev_name, unsigned *slot);
 struct raid *raid_of(const struct bdev *bdev);
 /* Claims the array, and the stacks of its legs. */
@@ -94,17 +97,17 @@ struct raid_decision {
     bool adopt;              /* believe superblocks that lack this host's seal */
 };
 
-/* Starts an array that is not online, or else resumes a rebuild that was cancelled or has failed.
- */
+/* Starts an array that is not online, or resumes a rebuild that was cancelled or has failed. */
 int raid_start(struct raid *raid, struct raid_decision decision, struct error *error);
-/* Gives a mirror a leg, and starts to rebuild it. With `overwrite`, whatever that holds. */
+/* Adds a leg to a mirror, and starts to rebuild it. `overwrite` allows a bdev that holds data. */
 int raid_add_leg(struct raid *raid, struct bdev *bdev, bool overwrite, struct error *error);
 /* Empties a slot of a mirror that is online. It refuses the last leg that is in sync. */
 int raid_remove_leg(struct raid *raid, unsigned slot, struct error *error);
 
 /*
- * Reactors cannot take the control lock, so someone calls raid_maintain() every so often, if this
- * says so. It lets go of failed legs, takes those that have appeared, and starts what can start.
+ * Reactors cannot take the control lock, so a monitor thread asks this periodically, and then calls
+ * raid_maintain(). That drops failed legs, adds those that have appeared, and starts what can
+ * start.
  */
 bool raid_needs_maintenance(const struct raid *raid);
 void raid_maintain(struct raid *raid);

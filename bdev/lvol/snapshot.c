@@ -44,7 +44,7 @@ static void change_layer(struct lvol *lvol, struct lvol *other, struct lvol *par
 }
 
 struct member {
-    struct lvol_snapshot *wish;
+    struct lvol_snapshot *item;
     struct lvol_store *store;
     uint32_t flags; /* the volume's, as they were */
 };
@@ -57,28 +57,28 @@ static int compare_members(const void *a, const void *b)
     int heights = (int)second->store->base->height - (int)first->store->base->height;
 
     return heights ?: strcmp(first->store->catalog.name, second->store->catalog.name)
-                      ?: (first->wish > second->wish) - (first->wish < second->wish);
+                      ?: (first->item > second->item) - (first->item < second->item);
 }
 
 static void abandon(struct member *first, struct member *end)
 {
     for (struct member *member = first; member < end; member++)
-        if (member->wish->created) {
-            lvol_abandon_layer(member->wish->created, member->wish->lvol);
-            member->wish->created = NULL;
-            lvol_thaw(member->wish->lvol);
+        if (member->item->created) {
+            lvol_abandon_layer(member->item->created, member->item->lvol);
+            member->item->created = NULL;
+            lvol_thaw(member->item->lvol);
         }
 }
 
-static struct labels labels_of(const struct lvol_snapshot *wish)
+static struct labels labels_of(const struct lvol_snapshot *item)
 {
-    return wish->labels ? *wish->labels : labels_inherited(&wish->lvol->record.labels);
+    return item->labels ? *item->labels : labels_inherited(&item->lvol->record.labels);
 }
 
 /* What a thick volume has written goes to the snapshot, and must be promised to it again. */
 static uint32_t promised_again(const struct member *member)
 {
-    return member->flags & LVOL_THICK && !member->wish->thins ? member->wish->lvol->owned : 0;
+    return member->flags & LVOL_THICK && !member->item->thins ? member->item->lvol->owned : 0;
 }
 
 static int check_quotas(struct member *first, struct member *end, struct error *error)
@@ -87,7 +87,7 @@ static int check_quotas(struct member *first, struct member *end, struct error *
     int rc = 0;
 
     for (struct member *member = first; rc == 0 && member < end; member++) {
-        struct labels labels = labels_of(member->wish);
+        struct labels labels = labels_of(member->item);
         const struct lvol_quota *quota = quotas[member - first] =
             lvol_quota_for(first->store, &labels);
         uint64_t needed = 0;
@@ -127,26 +127,26 @@ static int freeze_members(struct member *first, struct member *end, uint64_t now
     if (rc == 0 && store->catalog.record_count + (end - first) > lvol_layers_max(store))
         rc = -EMLINK;
     for (struct member *member = first; rc == 0 && member < end; member++) {
-        struct lvol *lvol = member->wish->lvol;
+        struct lvol *lvol = member->item->lvol;
         struct lvol_record record = {.size = lvol->record.size,
                                      .flags = LVOL_READ_ONLY | LVOL_SNAPSHOT,
                                      .clear = lvol->record.clear,
                                      .block_shift = lvol->record.block_shift,
                                      .created = now,
-                                     .labels = labels_of(member->wish)};
+                                     .labels = labels_of(member->item)};
 
         /* A chosen UUID can come again, and a delta must not take this snapshot for that one. */
-        if (!uuid_is_null(member->wish->uuid))
+        if (!uuid_is_null(member->item->uuid))
             uuid_generate_random(record.image_id);
-        uuid_copy(record.uuid, member->wish->uuid);
+        uuid_copy(record.uuid, member->item->uuid);
         record.encryption = lvol->record.encryption;
         uuid_copy(record.taken_of, lvol->record.uuid);
-        if (!(member->wish->created = lvol_add_layer(store, record, member->wish->name, error))) {
+        if (!(member->item->created = lvol_add_layer(store, record, member->item->name, error))) {
             rc = error->code;
             break;
         }
         lvol_freeze(lvol);
-        lvol_map_borrow(&member->wish->created->map, &lvol->map);
+        lvol_map_borrow(&member->item->created->map, &lvol->map);
     }
     if (rc == 0 && (rc = lvol_await_frozen(store)) == 0)
         return 0;
@@ -157,19 +157,19 @@ static int freeze_members(struct member *first, struct member *end, uint64_t now
 static int commit_members(struct member *first, struct member *end)
 {
     for (struct member *member = first; member < end; member++) {
-        struct lvol *lvol = member->wish->lvol, *snapshot = member->wish->created;
+        struct lvol *lvol = member->item->lvol, *snapshot = member->item->created;
 
         ASSERT(snapshot);
         lvol_set_parent(snapshot, lvol->parent);
         change_layer(lvol, snapshot, snapshot);
         lvol_layer_insert(snapshot);
-        if (member->wish->thins)
+        if (member->item->thins)
             lvol->record.flags &= ~LVOL_THICK;
     }
 
     int rc = lvol_commit(first->store);
     for (struct member *member = first; rc < 0 && member < end; member++) {
-        struct lvol *lvol = member->wish->lvol, *snapshot = member->wish->created;
+        struct lvol *lvol = member->item->lvol, *snapshot = member->item->created;
         struct lvol *parent = snapshot->parent;
 
         lvol_layer_remove(snapshot);
@@ -186,16 +186,16 @@ int lvol_renumber(struct lvol *lvol, uint32_t id, struct error *error)
                                  .flags = LVOL_READ_ONLY | LVOL_SNAPSHOT | LVOL_HIDDEN,
                                  .clear = lvol->record.clear,
                                  .block_shift = lvol->record.block_shift};
-    struct lvol_snapshot wish = {lvol};
-    struct member member = {&wish, store, lvol->record.flags};
+    struct lvol_snapshot item = {lvol};
+    struct member member = {&item, store, lvol->record.flags};
 
     if (store->catalog.record_count == lvol_layers_max(store))
         return -EMLINK;
-    if (!(wish.created = lvol_add_layer(store, record, NULL, error)))
+    if (!(item.created = lvol_add_layer(store, record, NULL, error)))
         return error->code;
-    wish.created->record.id = id;
+    item.created->record.id = id;
     lvol_freeze(lvol);
-    lvol_map_borrow(&wish.created->map, &lvol->map);
+    lvol_map_borrow(&item.created->map, &lvol->map);
 
     int rc = lvol_await_frozen(store) ?: commit_members(&member, &member + 1);
     if (rc < 0)
@@ -203,20 +203,20 @@ int lvol_renumber(struct lvol *lvol, uint32_t id, struct error *error)
     return rc ?: lvol_merge_all(store);
 }
 
-static int check_wishes(const struct lvol_snapshot *wishes, unsigned count, struct error *error)
+static int check_wishes(const struct lvol_snapshot *items, unsigned count, struct error *error)
 {
     int rc;
 
-    for (const struct lvol_snapshot *wish = wishes; wish < wishes + count; wish++) {
-        if ((rc = lvol_check_writable(wish->lvol, "it can be cloned as it is", error)) < 0 ||
-            (rc = lvol_check_free_name(wish->lvol->store, wish->name, error)) < 0)
+    for (const struct lvol_snapshot *item = items; item < items + count; item++) {
+        if ((rc = lvol_check_writable(item->lvol, "it can be cloned as it is", error)) < 0 ||
+            (rc = lvol_check_free_name(item->lvol->store, item->name, error)) < 0)
             return rc;
-        for (const struct lvol_snapshot *other = wishes; other < wish; other++)
-            if (other->lvol == wish->lvol)
-                return fail(error, -EINVAL, "volume '%s' is listed twice", wish->lvol->bdev.alias);
-            else if (other->lvol->store == wish->lvol->store && !strcmp(other->name, wish->name))
+        for (const struct lvol_snapshot *other = items; other < item; other++)
+            if (other->lvol == item->lvol)
+                return fail(error, -EINVAL, "volume '%s' is listed twice", item->lvol->bdev.alias);
+            else if (other->lvol->store == item->lvol->store && !strcmp(other->name, item->name))
                 return fail(error, -EINVAL, "two snapshots in store '%s' would be called '%s'",
-                            wish->lvol->store->catalog.name, wish->name);
+                            item->lvol->store->catalog.name, item->name);
     }
     return 0;
 }
@@ -225,18 +225,17 @@ static int check_wishes(const struct lvol_snapshot *wishes, unsigned count, stru
  * No volume is let go before all are frozen. So a write that one snapshot lacks had not been
  * acknowledged when the last was frozen, and no snapshot has a write that a guest began after it.
  */
-int lvol_snapshot_group(struct lvol_snapshot *wishes, unsigned count, struct error *error)
+int lvol_snapshot_group(struct lvol_snapshot *items, unsigned count, struct error *error)
 {
     struct member members[LVOL_GROUP_MAX], *frozen = members, *end = members + count;
-    int rc = check_wishes(wishes, count, error);
+    int rc = check_wishes(items, count, error);
     uint64_t now = lvol_now();
     struct error later;
 
     ASSERT(count <= LVOL_GROUP_MAX);
     for (unsigned i = 0; i < count; i++) {
-        wishes[i].created = NULL;
-        members[i] =
-            (struct member){&wishes[i], wishes[i].lvol->store, wishes[i].lvol->record.flags};
+        items[i].created = NULL;
+        members[i] = (struct member){&items[i], items[i].lvol->store, items[i].lvol->record.flags};
     }
     qsort(members, count, sizeof(*members), compare_members);
     /* A drive that hangs must hold the call up here, and not once another store is paused. */
@@ -262,17 +261,17 @@ int lvol_snapshot_group(struct lvol_snapshot *wishes, unsigned count, struct err
         rc = rc ?: outcome;
     }
     for (unsigned i = 0; rc < 0 && i < count; i++)
-        if (wishes[i].created)
-            lvol_delete(wishes[i].created, &later);
+        if (items[i].created)
+            lvol_delete(items[i].created, &later);
     return rc;
 }
 
 int lvol_snapshot(struct lvol *lvol, const char *name, struct lvol **created, struct error *error)
 {
-    struct lvol_snapshot wish = {lvol, name};
-    int rc = lvol_snapshot_group(&wish, 1, error);
+    struct lvol_snapshot item = {lvol, name};
+    int rc = lvol_snapshot_group(&item, 1, error);
 
-    *created = wish.created;
+    *created = item.created;
     return rc;
 }
 

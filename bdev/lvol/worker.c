@@ -103,7 +103,7 @@ void lvol_want(struct lvol_store *store, enum lvol_want want)
         lvol_wake_worker(store);
 }
 
-/* The writer's later wishes are not lost: whoever serves this one looks at its state afterwards. */
+/* The writer's later requests are not lost: whoever serves this one then looks at its state. */
 static bool take_want(struct lvol_store *store, enum lvol_want want)
 {
     return __atomic_fetch_and(&store->wanted, ~want, __ATOMIC_RELAXED) & want;

@@ -8,26 +8,26 @@
 
 /** @section Volumes (volumes.md) */
 
-/* Sets `created` if the call is a repetition. The wish points to `labels` afterwards. */
-static bool parse_wish(json_t *params, struct lvol_snapshot *wish, struct labels *labels,
-                       struct error *error)
+/* Sets `created` if the call is a repetition. The item points to `labels` afterwards. */
+static bool parse_snapshot_item(json_t *params, struct lvol_snapshot *item, struct labels *labels,
+                                struct error *error)
 {
     struct newcomer given = {0};
     const char *name;
 
-    *wish = (struct lvol_snapshot){.labels = labels};
+    *item = (struct lvol_snapshot){.labels = labels};
     if (!rpc_parse(params, error, REQUIRED("lvol_name", &name),
-                   REQUIRED("snapshot_name", &wish->name), OPTIONAL("thin_provision", &wish->thins),
+                   REQUIRED("snapshot_name", &item->name), OPTIONAL("thin_provision", &item->thins),
                    NEWCOMER_PARAMS(given)) ||
-        !(wish->lvol = find_volume(name, error)))
+        !(item->lvol = find_volume(name, error)))
         return false;
 
-    const struct lvol_record *volume = &wish->lvol->record;
+    const struct lvol_record *volume = &item->lvol->record;
     *labels = labels_inherited(&volume->labels);
-    return parse_newcomer(&given, wish->uuid, labels, error) &&
-           find_earlier(wish->lvol->store, wish->name, &given, &wish->created, error) == 0 &&
-           (!wish->created ||
-            check_alike(wish->created, !uuid_compare(wish->created->record.taken_of, volume->uuid),
+    return parse_newcomer(&given, item->uuid, labels, error) &&
+           find_earlier(item->lvol->store, item->name, &given, &item->created, error) == 0 &&
+           (!item->created ||
+            check_alike(item->created, !uuid_compare(item->created->record.taken_of, volume->uuid),
                         "origin", error) == 0);
 }
 
@@ -41,20 +41,20 @@ static bool parse_wish(json_t *params, struct lvol_snapshot *wish, struct labels
  */
 RPC_METHOD_THAT(RPC_CHANGES_STORAGE, bdev_lvol_snapshot)
 {
-    struct lvol_snapshot wish;
+    struct lvol_snapshot item;
     struct labels labels;
 
-    if (!parse_wish(params, &wish, &labels, error))
+    if (!parse_snapshot_item(params, &item, &labels, error))
         return NULL;
-    if (wish.created)
-        return json_string(wish.created->bdev.name);
-    return lvol_snapshot_group(&wish, 1, error) < 0 ? NULL : announce_bdev(&wish.created->bdev);
+    if (item.created)
+        return json_string(item.created->bdev.name);
+    return lvol_snapshot_group(&item, 1, error) < 0 ? NULL : announce_bdev(&item.created->bdev);
 }
 
 /* If only some are there already, the rest cannot be of their instant, and a name is refused. */
 static json_t *take_group(json_t *list, struct labels *labels, struct error *error)
 {
-    struct lvol_snapshot wishes[LVOL_GROUP_MAX];
+    struct lvol_snapshot items[LVOL_GROUP_MAX];
     bool is_repeated = true;
     size_t count;
     json_t *item;
@@ -63,16 +63,16 @@ static json_t *take_group(json_t *list, struct labels *labels, struct error *err
         if (!json_is_object(item))
             return rpc_true_unless(fail(
                 error, -EINVAL, "each of 'snapshots' must have a lvol_name and a snapshot_name"));
-        if (!parse_wish(item, &wishes[count], &labels[count], error))
+        if (!parse_snapshot_item(item, &items[count], &labels[count], error))
             return NULL;
-        is_repeated &= wishes[count].created != NULL;
+        is_repeated &= items[count].created != NULL;
     }
-    if (!is_repeated && lvol_snapshot_group(wishes, count, error) < 0)
+    if (!is_repeated && lvol_snapshot_group(items, count, error) < 0)
         return NULL;
 
     json_t *uuids = json_array();
     for (size_t i = 0; i < count; i++) {
-        struct bdev *bdev = &wishes[i].created->bdev;
+        struct bdev *bdev = &items[i].created->bdev;
 
         json_array_append_new(uuids, is_repeated ? json_string(bdev->name) : announce_bdev(bdev));
     }

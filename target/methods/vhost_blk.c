@@ -42,7 +42,7 @@ RPC_METHOD(vhost_create_blk_controller)
 {
     struct vhost_blk_options options = {0};
     struct controller_request request = {&options.common};
-    struct serial_wish serial = {0};
+    struct serial_options serial = {0};
     const char *bdev_name, *transport = TRANSPORT;
     struct vhost_controller *existing;
     struct bdev *bdev;

@@ -106,7 +106,7 @@ static json_t *repeat_add(const struct scsi_lun *lun, int target, unsigned numbe
  */
 RPC_METHOD(vhost_scsi_controller_add_target)
 {
-    struct serial_wish serial = {0};
+    struct serial_options serial = {0};
     const struct scsi_lun *existing;
     bool exist_ok = false;
     struct scsi_lun_options options = {0};

@@ -15,9 +15,9 @@
 
 __thread bool replaying_disks;
 
-static bool is_new(struct serial_wish wish)
+static bool is_new(struct serial_options options)
 {
-    return !wish.keep && !replaying_disks && !restoring_state;
+    return !options.keep && !replaying_disks && !restoring_state;
 }
 
 static bool is_plain(char c)
@@ -77,7 +77,7 @@ static void make_up(const char *name, uint32_t salt, char serial[VIRTIO_BLK_ID_B
             *c = '_';
 }
 
-int serial_choose_blk(const struct bdev *bdev, struct serial_wish wish,
+int serial_choose_blk(const struct bdev *bdev, struct serial_options options,
                       char serial[VIRTIO_BLK_ID_BYTES], struct error *error)
 {
     char text[VIRTIO_BLK_ID_BYTES + 1] = "";
@@ -85,11 +85,11 @@ int serial_choose_blk(const struct bdev *bdev, struct serial_wish wish,
     int rc;
 
     /* SPDK never made one up. */
-    wish.keep |= !wish.given && spdk_identity_is_default(bdev);
-    if (wish.given && (rc = check_text(wish.given, VIRTIO_BLK_ID_BYTES, error)) < 0)
+    options.keep |= !options.given && spdk_identity_is_default(bdev);
+    if (options.given && (rc = check_text(options.given, VIRTIO_BLK_ID_BYTES, error)) < 0)
         return rc;
-    snprintf(text, sizeof(text), "%.*s", VIRTIO_BLK_ID_BYTES, wish.given ?: bdev->name);
-    while ((rc = is_new(wish) ? take(bdev, text, error) : 0) == -EEXIST && !wish.given)
+    snprintf(text, sizeof(text), "%.*s", VIRTIO_BLK_ID_BYTES, options.given ?: bdev->name);
+    while ((rc = is_new(options) ? take(bdev, text, error) : 0) == -EEXIST && !options.given)
         make_up(bdev->name, salt++, text);
     if (rc == 0 && salt)
         log_info("bdev '%s' gets the serial '%s', since another disk has '%.*s'", bdev->name, text,
@@ -99,11 +99,13 @@ int serial_choose_blk(const struct bdev *bdev, struct serial_wish wish,
     return rc;
 }
 
-int serial_choose_lun(const struct bdev *bdev, struct serial_wish wish, char *serial, size_t size,
-                      struct error *error)
+int serial_choose_lun(const struct bdev *bdev, struct serial_options options, char *serial,
+                      size_t size, struct error *error)
 {
-    snprintf(serial, size, "%s", wish.given ?: "");
-    if (!wish.given)
+    snprintf(serial, size, "%s", options.given ?: "");
+    if (!options.given)
         return 0;
-    return check_text(wish.given, size - 1, error) ?: is_new(wish) ? take(bdev, serial, error) : 0;
+    return check_text(options.given, size - 1, error)
+               ?: is_new(options) ? take(bdev, serial, error)
+                                  : 0;
 }

@@ -9,7 +9,7 @@
 
 #include "vhost/blk/blk.h"
 
-struct serial_wish {
+struct serial_options {
     const char *given; /* NULL asks for the default */
     bool keep;         /* the caller says that the disk is not new */
 };
@@ -18,8 +18,8 @@ struct serial_wish {
 extern __thread bool replaying_disks;
 
 /* Fills in `serial`, which is not terminated if it is full, and claims it for the task. */
-int serial_choose_blk(const struct bdev *bdev, struct serial_wish wish,
+int serial_choose_blk(const struct bdev *bdev, struct serial_options options,
                       char serial[VIRTIO_BLK_ID_BYTES], struct error *error);
 /* The same for a LUN. `serial` is terminated, and is left empty for the default. */
-int serial_choose_lun(const struct bdev *bdev, struct serial_wish wish, char *serial, size_t size,
-                      struct error *error);
+int serial_choose_lun(const struct bdev *bdev, struct serial_options options, char *serial,
+                      size_t size, struct error *error);

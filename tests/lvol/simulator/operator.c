@@ -98,32 +98,32 @@ static struct volume *make_clone(struct volume *source)
     return volume;
 }
 
-static bool wish_for_snapshot(struct volume *source, struct lvol_snapshot *wish)
+static bool wish_for_snapshot(struct volume *source, struct lvol_snapshot *item)
 {
     if (!source->lvol || source->read_only || source->importing || source->shadow ||
         !(source->shadow = expect_new(source->blocks)))
         return false;
     model_copy(source->shadow, source);
     source->shadow->read_only = true;
-    *wish = (struct lvol_snapshot){source->lvol, source->shadow->name, .thins = !pick(3)};
-    source->thick &= !wish->thins;
+    *item = (struct lvol_snapshot){source->lvol, source->shadow->name, .thins = !pick(3)};
+    source->thick &= !item->thins;
     return true;
 }
 
 static void snapshot_or_clone(struct volume *source)
 {
     struct volume *sources[2] = {source, &volumes[pick(VOLUMES_MAX)]}, *taken[2];
-    struct lvol_snapshot wishes[2];
+    struct lvol_snapshot items[2];
     unsigned count = 0;
 
     if (source->read_only) {
         make_clone(source);
         return;
     }
-    while (count < 2 && wish_for_snapshot(sources[count], &wishes[count]))
+    while (count < 2 && wish_for_snapshot(sources[count], &items[count]))
         count++;
 
-    int rc = lvol_snapshot_group(wishes, count, &error);
+    int rc = lvol_snapshot_group(items, count, &error);
     for (unsigned i = 0; i < count; i++) {
         taken[i] = sources[i]->shadow;
         sources[i]->shadow = NULL;
@@ -132,8 +132,8 @@ static void snapshot_or_clone(struct volume *source)
     }
     for (unsigned i = 0; i < count; i++) {
         if (worked(rc, -ENOSPC))
-            model_verify(taken[i], wishes[i].created, false);
-        check_created(taken[i], rc, -ENOSPC, &wishes[i].created);
+            model_verify(taken[i], items[i].created, false);
+        check_created(taken[i], rc, -ENOSPC, &items[i].created);
     }
 }
 
