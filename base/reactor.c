@@ -241,12 +241,21 @@ static int start_one(int cpu, struct error *error)
     return 0;
 }
 
+static cpu_set_t cpus_at_start;
+
+void reactors_share_cpus(void)
+{
+    if (CPU_COUNT(&cpus_at_start))
+        sched_setaffinity(0, sizeof(cpus_at_start), &cpus_at_start);
+}
+
 static void leave_cpus(const cpu_set_t *cpus)
 {
     cpu_set_t allowed, taken;
 
     if (sched_getaffinity(0, sizeof(allowed), &allowed) < 0)
         return;
+    cpus_at_start = allowed;
     CPU_AND(&taken, &allowed, cpus);
     CPU_XOR(&allowed, &allowed, &taken);
     if (CPU_COUNT(&allowed))

@@ -82,6 +82,8 @@ extern __thread struct reactor *reactor_self;
  * keep to the remaining CPUs, if there are any.
  */
 int reactors_start(const cpu_set_t *cpus, bool always_poll, struct error *error);
+/* Lets the calling thread run on all CPUs that the process started with, the reactors' included. */
+void reactors_share_cpus(void);
 /* Starts reactors that may run on any of the caller's CPUs, and sleep when they are idle. */
 int reactors_start_unpinned(unsigned count, struct error *error);
 /* For tests: the calling thread becomes the only reactor, and calls reactor_turn() itself. */

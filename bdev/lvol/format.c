@@ -1,7 +1,11 @@
 #include "bdev/lvol/format.h"
 
 #include <string.h>
+#ifdef __x86_64__
+#include <xxh_x86dispatch.h>
+#else
 #include <xxhash.h>
+#endif
 
 #include "base/crc32c.h"
 

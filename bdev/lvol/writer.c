@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/dma.h"
 
@@ -226,6 +227,7 @@ int lvol_writer_start(struct lvol_store *store)
 
     if (!writer || !(writer->stage = dma_alloc(LVOL_STAGE_BYTES + LVOL_LOG_WRITE_BYTES)))
         return -ENOMEM;
+    madvise(writer->stage, LVOL_STAGE_BYTES, MADV_HUGEPAGE); /* fewer segments in a large write */
     writer->store = store;
     writer->reactor = reactors[stores_started++ % reactor_count];
     writer->wake.run = woken;

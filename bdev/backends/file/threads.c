@@ -5,6 +5,7 @@
 #include "bdev/backends/file/threads.h"
 
 #include "base/clock.h"
+#include "base/reactor.h"
 
 #define STACK_BYTES (256 * KIB)
 #define SPARE_NS (5 * NS_PER_S)
@@ -88,6 +89,9 @@ static void *thread_main(void *argument)
     struct file_threads *threads = argument;
 
     pthread_setname_np(pthread_self(), "file-worker");
+    /* A request waits for this thread, which must not wait behind a busy vCPU while a reactor
+     * sleeps. */
+    reactors_share_cpus();
     pthread_mutex_lock(&threads->lock);
     while (!threads->stopping) {
         /* What an in-order job waits for needs another thread. */

@@ -18,7 +18,7 @@ from ringway.bench.processes import output, scratch_folder
 from ringway.bench.qemu_peers import StorageDaemon
 from ringway.bench.session import Session
 from ringway.bench.stats import Sample
-from ringway.bench.target import Target
+from ringway.bench.target import SOCKETS, Target
 from ringway.bench.turns import Runner
 from ringway.bench.work import MIB, Workload
 
@@ -140,8 +140,10 @@ class _Pool(_Disk):
 
 
 @contextmanager
-def _daemon(session: Session, program: str) -> Iterator[_Pool]:
-    with Ringway(session.programs[program], session.cpus(1)[0]) as target:
+def _daemon(session: Session, program: str, folder: Path | None = None) -> Iterator[_Pool]:
+    target = Ringway(session.programs[program], session.cpus(1)[0])
+    target.inherited = folder
+    with target:
         target.start()
         yield _Pool(session, target)
 
@@ -273,18 +275,18 @@ def reopened(session: Session, program: str, *, partly: bool) -> Iterator[Runner
         pool.target.process.kill()
         pool.target.process.wait()
 
-    with _sparse_file(session, LARGE_STORE_BYTES) as path:
-        with _daemon(session, program) as pool:
+    with _sparse_file(session, LARGE_STORE_BYTES) as path, scratch_folder(SOCKETS) as folder:
+        with _daemon(session, program, folder) as pool:
             pool.create(path)
             for number in range(volumes):
                 pool.add(f"v{number}", mib)
         full_store.fill(path, volumes, mib, partly=partly)
-        with _daemon(session, program) as pool:
+        with _daemon(session, program, folder) as pool:
             pool.open(path)
             write_and_kill(pool)
 
         def run(_workload: Workload) -> Sample:
-            with _daemon(session, program) as pool:
+            with _daemon(session, program, folder) as pool:
                 before, start = pool.resident_mib(), time.monotonic()
                 pool.open(path)
                 seconds, memory = time.monotonic() - start, pool.resident_mib() - before

@@ -16,6 +16,9 @@ from ringway.bench.work import Layout
 NULL_DISK_BYTES = 8 << 30
 _Self = TypeVar("_Self", bound="Target")
 
+# The package has its sockets on tmpfs too, and a store's speed depends on that.
+SOCKETS = "/dev/shm"
+
 
 class Target:
     """Serves disks to VMs, from `serve` until its `with` block ends."""
@@ -26,6 +29,8 @@ class Target:
     grace_seconds: ClassVar[float] = DEADLINE_SECONDS
     process: subprocess.Popen[bytes]
     folder: Path
+    inherited: Path | None = None
+    """The folder of the target that it follows, if any."""
 
     def __init__(self, program: Path, cpus: Sequence[int]) -> None:
         self.program, self.cpus = program, list(cpus)
@@ -34,8 +39,7 @@ class Target:
         self._resources = ExitStack()
 
     def __enter__(self: _Self) -> _Self:
-        # The package has its sockets on tmpfs too, and a store's speed depends on that.
-        self.folder = self._resources.enter_context(scratch_folder("/dev/shm"))
+        self.folder = self.inherited or self._resources.enter_context(scratch_folder(SOCKETS))
         return self
 
     def __exit__(self, *exception: object) -> None:
