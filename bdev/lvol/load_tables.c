@@ -4,16 +4,20 @@
  * the first change to write.
  */
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "bdev/lvol/internal.h"
+
+#define MANY_SLOTS 0x40000
 
 struct loader {
     struct lvol_store *store;
     struct lvol_findings *findings;
     enum lvol_area table;
-    int64_t memory;        /* it stops once this is below 0 */
-    uint32_t lacking_slot; /* partial clusters whose slot has not been seen */
-    bool lost[LVOL_AREAS]; /* a sector of that table, with its copy */
+    struct lvol_parts impossible; /* those beyond a cluster's end */
+    int64_t memory;               /* it stops once this is below 0 */
+    uint32_t lacking_slot;        /* partial clusters whose slot has not been seen */
+    bool lost[LVOL_AREAS];        /* a sector of that table, with its copy */
     struct lookup {
         uint32_t id;
         struct lvol *lvol; /* NULL if that layer was deleted */
@@ -128,12 +132,10 @@ static bool load_parts(struct loader *loader, uint32_t number,
     struct lvol_store *store = loader->store;
     struct lvol_owner owner =
         stored->key < store->owner_room ? store->owners[stored->key] : (struct lvol_owner){0};
-    struct lvol_parts all = lvol_all_parts(store);
 
     /* A crash can leave the slot of a cluster that has become whole or free, or is not yet listed.
      */
-    if (!(owner.index & LVOL_OWNER_PARTIAL) ||
-        !lvol_parts_is_empty(lvol_parts_without(stored->bits, &all)))
+    if (!(owner.index & LVOL_OWNER_PARTIAL) || lvol_parts_meet(&stored->bits, &loader->impossible))
         return false;
 
     struct lvol *lvol = find_layer(loader, owner.layer);
@@ -221,11 +223,24 @@ static const struct lvol_sector *recover(struct loader *loader, uint32_t number,
     return found;
 }
 
+/* Neighbouring clusters are often of many volumes, so each look-up would wait for memory. */
+static void prefetch_entry(struct loader *loader, struct lvol_owner owner)
+{
+    const struct lvol *lvol = find_layer(loader, owner.layer);
+    uint32_t index = owner.index & ~LVOL_OWNER_PARTIAL;
+    const uint32_t *leaf = lvol_map_leaf(lvol_map_of(lvol), index / LVOL_LEAF_ENTRIES);
+
+    if (leaf)
+        prefetch_read(&leaf[index % LVOL_LEAF_ENTRIES]);
+}
+
 static void load_owners(struct loader *loader, uint32_t number, const struct lvol_sector *sector)
 {
     struct lvol_store *store = loader->store;
     uint32_t first = lvol_first_cluster_of(&store->layout, number);
 
+    for (uint32_t i = 0; sector && i < LVOL_SECTOR_OWNERS; i++)
+        prefetch_entry(loader, sector->owners[i]);
     for (uint32_t i = 0; i < LVOL_SECTOR_OWNERS && first + i < store->catalog.cluster_count; i++)
         if (!sector)
             leak(store, first + i);
@@ -235,6 +250,9 @@ static void load_owners(struct loader *loader, uint32_t number, const struct lvo
 
 static void load_slots(struct loader *loader, uint32_t number, const struct lvol_sector *sector)
 {
+    for (uint32_t i = 0; sector && i < LVOL_SECTOR_SLOTS; i++)
+        if (sector->slots[i].key < loader->store->owner_room)
+            prefetch_entry(loader, loader->store->owners[sector->slots[i].key]);
     for (uint32_t i = 0; sector && i < LVOL_SECTOR_SLOTS; i++) {
         const struct lvol_stored_slot *stored = &sector->slots[i];
         uint32_t slot = number * LVOL_SECTOR_SLOTS + i;
@@ -342,6 +360,18 @@ static void inherit(struct lvol *lvol)
     }
 }
 
+/* The kernel takes as long to clear these pages as the loader takes for all else. */
+static void *fault_in_slots(void *argument)
+{
+    const struct lvol_store *store = argument;
+
+    reactors_share_cpus();
+    madvise(store->slots,
+            (size_t)store->catalog.slot_sectors * LVOL_SECTOR_SLOTS * sizeof(*store->slots),
+            MADV_POPULATE_WRITE);
+    return NULL;
+}
+
 int lvol_load_tables(struct lvol_store *store, struct lvol_findings *findings, uint64_t memory)
 {
     struct loader *loader = must_alloc(sizeof(*loader));
@@ -350,9 +380,17 @@ int lvol_load_tables(struct lvol_store *store, struct lvol_findings *findings, u
     loader->store = store;
     loader->findings = findings;
     loader->memory = (int64_t)MIN(memory, INT64_MAX);
+    loader->impossible = lvol_parts_range(BIT(store->layout.shift - store->part_shift), LVOL_PARTS);
+
+    pthread_t helper;
+    bool has_helper =
+        slots >= MANY_SLOTS && pthread_create(&helper, NULL, fault_in_slots, store) == 0;
     for (; loader->table <= LVOL_SLOTS && loader->memory >= 0; loader->table += 2)
         lvol_scan(store, loader->table, 0, lvol_table_sectors(store, loader->table), load_sector,
                   loader);
+
+    if (has_helper)
+        pthread_join(helper, NULL);
 
     int rc = loader->memory < 0 ? -ENOMEM : 0;
     if (rc == 0) {
