@@ -241,8 +241,8 @@ static struct lvol_entry *find_first_write(struct lvol_log *log, uint64_t positi
 }
 
 #define foreach_first_write(log, overlay, parts, entry)                                            \
-    for (struct lvol_entry *entry = find_first_write(log, (overlay)->last_position, parts); entry; \
-         (entry) = find_first_write(log, (entry)->previous, parts))
+    for (struct lvol_entry * (entry) = find_first_write(log, (overlay)->last_position, parts);     \
+         entry; (entry) = find_first_write(log, (entry)->previous, parts))
 
 bool lvol_log_allows_rewrite(struct lvol_log *log, const struct lvol_overlay *overlay,
                              const struct lvol_step *step)
