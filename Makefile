@@ -155,7 +155,7 @@ fuzz: fuzz-build ## Fuzz the parsers for FUZZ_SECONDS: all at once, or FUZZ_TARG
 		$(if $(FUZZ_JOBS),--jobs $(FUZZ_JOBS)) $(FUZZ_TARGETS)
 
 # The longest start first. What several of them need is made beforehand, or they would race to make it.
-SLOW_TESTS := $(addprefix test-,fleet versions migration nvmf ceph bench dpdk upgrade backup luks raid fio csi from-spdk)
+SLOW_TESTS := $(addprefix test-,fleet versions migration libvirt nvmf ceph bench dpdk upgrade backup luks raid fio csi from-spdk)
 test-slow: ## As root: the tests that need whole systems
 	@scripts/install-packages ansible bench build ceph csi deb dpdk fleet guest install libvirt nvmf slow test
 	@$(MAKE) --no-print-directory -j$(JOBS) all $(VENV)/.ready

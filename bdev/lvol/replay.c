@@ -187,13 +187,15 @@ static bool is_missing(const struct lvol_replay *replay, const struct lvol_note 
            is_news(replay->store, &note->intent);
 }
 
-/* Their guests may still be running, and would never learn of the loss. */
+/* Their guests may still be running, and would never learn of the loss. A partial copy has none. */
 static void report_lost_notes(struct lvol_replay *replay, const struct lvol_memory_log *log)
 {
     uint32_t lost = 0;
 
     for (uint32_t i = 0; i < log->capacity; i++)
-        lost += is_missing(replay, &log->notes[i]);
+        lost += is_missing(replay, &log->notes[i]) &&
+                lvol_layer_find(replay->store, log->notes[i].intent.layer)->record.transit.state !=
+                    LVOL_ARRIVING;
     if (!lost)
         return;
     lvol_note_damage(replay->findings,

@@ -13,12 +13,12 @@ PIECE = 1024 * KIB
 class Scribe:
     """It never blocks: turn() goes on where it can. Requests in flight together do not overlap."""
 
-    def __init__(self, disk, contents=None, flushes=True):
+    def __init__(self, disk, contents=None, flushes=True, seed=None):
         self.disk, self.flushes, self.zeroes = disk, flushes, True
         self.size = disk.geometry().capacity * SECTOR
         self.contents = bytearray(contents or self.size)
         self.rounds = 0
-        self._random = random.Random(self.size)
+        self._random = random.Random(seed or self.size)
         self._batch = []
         self._memory = disk.memory.regions[-1]
         self._mark = self._memory.free

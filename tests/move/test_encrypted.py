@@ -15,7 +15,8 @@ def test_an_encrypted_volume_migrates_as_ciphertext(hosts, tmp_path):
     home.ringway(
         "volume", "create", "pool/vm1", "2M", "--key-file", key, "--disk", "vm1", "--migratable"
     )
-    hosts.guests.append(guest := Scribe(home.rig.connect("vm1")))
+    # With the usual seed it would write what the plain volume's guest does.
+    hosts.guests.append(guest := Scribe(home.rig.connect("vm1"), seed="secret"))
     guest.fill()
     before = home.volumes()["pool/vm1"]
     os.rename(key, away := tmp_path / "away")

@@ -130,7 +130,8 @@ def test_one_volume_s_trouble_costs_no_other_its_snapshot(pool):
     long_names = ["x" * 62 + end for end in "12"]
     for name in long_names:
         pool.ok(f"volume create pool/{name} 1M --label keep-snapshots=1h")
-    pool.ok("volume create pool/typo 1M --label keep-snapshots=daily")
+    pool.refused("volume create pool/typo 1M --label keep-snapshots=daily", "is no policy")
+    pool.daemon.client.bdev_lvol_create("pool", "typo", 1, labels={"keep-snapshots": "daily"})
     pool.ok("volume create pool/thick 1M --thick --disk vm0 --label keep-snapshots=1h,tenant=a")
     pool.ok("quota set pool tenant=a 1M")
     pool.rig.connect("vm0").verify()

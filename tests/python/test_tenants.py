@@ -80,7 +80,7 @@ def test_labels_are_given_changed_and_selected_by(pool):
         "c": {},
     }
     pool.refused("volume create pool/d 1M --label tenant=", "a label's value")
-    pool.refused(f"volume create pool/d 1M --uuid {UUID}", "already a volume 'pool/a'")
+    pool.refused(f"volume create pool/d 1M --uuid {UUID}", "its uuid is that of 'pool/a'")
     for selector in ("''", "tenant", "tenant!=bolt"):
         pool.refused(f"volume delete --destroy-data -l {selector}", "KEY=VALUE")
     pool.refused("volume delete --destroy-data -l tenant=bolt", "in use")

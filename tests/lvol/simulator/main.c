@@ -176,7 +176,7 @@ static void open_store(void)
 
     if (drive.writes != writes)
         violate("opening the store wrote to it");
-    if (rc == -EUCLEAN && power_was_cut && strstr(error.text, "may have lost"))
+    if (rc == -EUCLEAN && memory_logs_are_in_doubt())
         rc = lvol_store_check(&drive.bdev, &(struct lvol_check){.repairs = true}, &error)
                  ?: lvol_store_open(&drive.bdev, LVOL_OPEN_PROBE, &store, &error);
     crashes_in_open += drive.crashed;

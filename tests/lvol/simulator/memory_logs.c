@@ -48,6 +48,14 @@ void memory_logs_restart(enum crash crash)
     }
 }
 
+bool memory_logs_are_in_doubt(void)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(files); i++)
+        if (files[i].exists && log_in(&files[i])->is_in_doubt)
+            return true;
+    return false;
+}
+
 bool lvol_pointer_is_current(const struct lvol_log_pointer *pointer)
 {
     return pointer->boot[0] == boot;

@@ -11,3 +11,4 @@ void memory_logs_start(bool enabled);
 /* What the store does to them between these two did not happen, since its process was dead. */
 void memory_logs_crash(void);
 void memory_logs_restart(enum crash crash);
+bool memory_logs_are_in_doubt(void);
