@@ -29,6 +29,8 @@ mount_host() {
 	for folder in dev proc sys; do
 		mount -o bind /$folder /host/$folder
 	done
+	mkdir /host/dev/shm
+	mount -t tmpfs shm /host/dev/shm
 	# The kernel runs this when it wants a module.
 	printf '#!/bin/sh\nexec chroot /host /sbin/modprobe "$@"\n' >/sbin/modprobe
 	chmod +x /sbin/modprobe
