@@ -1,5 +1,5 @@
-#!/bin/busybox sh
-# The guest's first process. It sets the system up, then serves agent.py on a virtio serial port.
+# The guest's first process, which initramfs.py makes a script of busybox's shell.
+# It sets the system up, then serves agent.py on a virtio serial port.
 # If it exits, the kernel panics, and the host reports the console.
 set -e
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin HOME=/root

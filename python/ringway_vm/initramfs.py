@@ -19,7 +19,7 @@ _SHARING_MODULES = ("9pnet_virtio", "9p", "overlay")
 
 
 def build_initramfs(kernel: Kernel, machine: Machine) -> bytes:
-    files = {"init": Path(__file__).with_name("init.sh").read_bytes()}
+    files = {"init": b"#!/bin/busybox sh\n" + Path(__file__).with_name("init.sh").read_bytes()}
     for program in ("busybox", *machine.programs):
         files |= _program_files(program)
 

@@ -29,13 +29,12 @@ def test_qemus_user_reaches_the_disks_but_not_the_rpc_socket(fleet, b):
 
 
 def test_the_exporter_runs_without_root_and_can_change_nothing(fleet, b):
-    assert b.run("systemctl is-enabled ringway-exporter", 1) == "disabled"
-    b.run("systemctl start ringway-exporter")
-    scrape = "import urllib.request as r; print(r.urlopen('http://127.0.0.1:9742/metrics').read())"
+    assert fleet.a.run("systemctl is-enabled ringway-exporter", 1) == "disabled"
+    assert b.run("systemctl is-enabled ringway-exporter") == "enabled"
+    scrape = "import urllib.request as r; print(r.urlopen('http://127.0.0.1:9743/metrics').read())"
     text = b.run(f'for i in $(seq 120); do python3 -c "{scrape}" 2>&- && break; sleep 1; done')
     assert ("ringway_up 1.0" in text, 'disk="vm"' in text) == (True, True)
     assert b.run("stat -c %u /proc/$(systemctl show -P MainPID ringway-exporter)") != "0"
-    b.run("systemctl stop ringway-exporter")
     watcher = "setpriv --reuid=nobody --regid=nogroup --groups=ringway-monitor"
     assert "read-only socket" in b.run(f"{watcher} ringway rpc vhost_save_usage", 1)
 
