@@ -9,10 +9,8 @@
  */
 #pragma once
 
+#include "base/dma_table.h"
 #include "base/error.h"
-
-#define DMA_RANGES_MAX 32
-#define DMA_BUCKETS 2048
 
 /* Zeroed and page-aligned. NULL when there is none. */
 void *dma_alloc(size_t bytes);
@@ -40,62 +38,9 @@ void dma_pinning_end(void);
  */
 void dma_ask_to_pin(const void *buffer);
 
-/* An IOMMU. */
-struct dma_mapper {
-    int (*map)(void *memory, uint64_t address, size_t bytes);
-    int (*unmap)(uint64_t address, size_t bytes);
-    unsigned range_count;
-    struct dma_range {
-        uint64_t first, last;
-    } ranges[DMA_RANGES_MAX]; /* the device addresses that it can map, ascending */
-};
-
 /* From now on dma_alloc() maps. May be repeated with other ranges. NULL unmaps everything. */
 void dma_set_mapper(const struct dma_mapper *mapper);
 /* Maps all that is from dma_alloc(), and gives guests' memory that failed another chance. */
 int dma_map_all(struct error *error);
 /* The device address of a whole block from dma_alloc(). */
 int dma_locate(const void *memory, uint64_t *address, struct error *error);
-
-/*
- * What reactors read. A table never changes: it is replaced, and freed once every reactor has
- * ended its turn. A bucket narrows the search to the few entries in one slice of the addresses.
- */
-struct dma_entry {
-    uintptr_t start, end;
-    uint64_t displacement;
-};
-
-struct dma_table {
-    uintptr_t base;
-    unsigned shift;
-    /* The first entry that ends after the bucket starts. */
-    const struct dma_entry *first[DMA_BUCKETS + 1];
-    struct dma_entry entries[]; /* ascending, then one that matches nothing */
-};
-
-extern const struct dma_table *dma_table;
-
-/* On a reactor. 0 unless all of the range lies in one mapped region. */
-static ALWAYS_INLINE uint64_t dma_address(const void *memory, size_t bytes)
-{
-    const struct dma_table *table = load_acquire(&dma_table);
-    uintptr_t start = (uintptr_t)memory, bucket = (start - table->base) >> table->shift;
-
-    if (unlikely(bucket >= DMA_BUCKETS))
-        return 0;
-
-    const struct dma_entry *entry = table->first[bucket];
-    if (unlikely(entry->end <= start))
-        for (const struct dma_entry *high = table->first[bucket + 1]; entry->end <= start;) {
-            const struct dma_entry *middle = entry + (high - entry) / 2;
-
-            if (middle->end <= start)
-                entry = middle + 1;
-            else
-                high = middle;
-        }
-    return likely(start >= entry->start && bytes <= entry->end - start)
-               ? start + entry->displacement
-               : 0;
-}

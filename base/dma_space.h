@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "base/dma.h"
+#include "base/dma_table.h"
 
 /* A range of device addresses, in whole pages. */
 struct dma_extent {

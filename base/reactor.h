@@ -146,3 +146,15 @@ static inline void reactor_keep_polling(void)
 {
     reactor_self->awaits_silent_device = true;
 }
+
+/* Sets a timer for `due`, in ticks, or moves it if it is set. It runs on the timer's reactor. */
+static inline void timer_set(struct timer *timer, uint64_t due)
+{
+    timer_heap_set(&reactor_self->timers, timer, due);
+}
+
+/* Does nothing to a timer that is not set. It runs on the timer's reactor. */
+static inline void timer_cancel(struct timer *timer)
+{
+    timer_heap_cancel(&reactor_self->timers, timer);
+}

@@ -1,7 +1,5 @@
 #include "base/timer.h"
 
-#include "base/reactor.h"
-
 struct timer_entry {
     uint64_t due;
     struct timer *timer;
@@ -43,17 +41,14 @@ static void sift(struct timer_heap *heap, unsigned place, struct timer_entry ent
     heap->earliest = entries[1].due;
 }
 
-void timer_set(struct timer *timer, uint64_t due)
+void timer_heap_set(struct timer_heap *heap, struct timer *timer, uint64_t due)
 {
-    struct timer_heap *heap = &reactor_self->timers;
-
     ASSERT(timer->place || heap->count < TIMERS_MAX);
     sift(heap, timer->place ?: ++heap->count, (struct timer_entry){due, timer});
 }
 
-void timer_cancel(struct timer *timer)
+void timer_heap_cancel(struct timer_heap *heap, struct timer *timer)
 {
-    struct timer_heap *heap = &reactor_self->timers;
     unsigned place = timer->place;
 
     if (!place)
@@ -73,7 +68,7 @@ void timer_heap_fire(struct timer_heap *heap, uint64_t now)
     for (unsigned left = heap->count; left && heap->earliest <= now; left--) {
         struct timer *timer = heap->entries[1].timer;
 
-        timer_cancel(timer);
+        timer_heap_cancel(heap, timer);
         timer->fire(timer);
     }
 }

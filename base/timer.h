@@ -11,17 +11,12 @@ struct timer {
     unsigned place; /* in the heap, from 1; 0 when it is not set */
 };
 
-/* Sets a timer for `due`, in ticks, or moves it if it is set. It runs on the timer's reactor. */
-void timer_set(struct timer *timer, uint64_t due);
-/* Does nothing to a timer that is not set. It runs on the timer's reactor. */
-void timer_cancel(struct timer *timer);
-
 static inline bool timer_is_set(const struct timer *timer)
 {
     return timer->place;
 }
 
-/* The rest is for base/reactor.c only. */
+/* The rest is a reactor's own. Others use timer_set() and timer_cancel() of base/reactor.h. */
 struct timer_heap {
     uint64_t earliest; /* UINT64_MAX when it is empty */
     unsigned count;
@@ -30,4 +25,6 @@ struct timer_heap {
 
 void timer_heap_init(struct timer_heap *heap);
 void timer_heap_free(struct timer_heap *heap);
+void timer_heap_set(struct timer_heap *heap, struct timer *timer, uint64_t due);
+void timer_heap_cancel(struct timer_heap *heap, struct timer *timer);
 void timer_heap_fire(struct timer_heap *heap, uint64_t now);

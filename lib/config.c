@@ -9,6 +9,7 @@
 #include "target/luks/subprocess.h"
 #include "target/luks/volume.h"
 #include "target/objects/restore.h"
+#include "target/objects/retrier.h"
 #include "target/startup.h"
 #include "target/take_down.h"
 
@@ -62,12 +63,12 @@ static int configure(const char *path, struct error *error)
     library_hooks = (struct library_hooks){find, stop};
 
     control_task_end();
-    int rc = restore_start(error);
+    int rc = retrier_start(error);
     control_task_begin(task, "the configuration file");
     rc = rc ?: startup_finish(error);
     control_task_end();
     if (rc == 0)
-        restore_await_openings();
+        retrier_await_openings();
     control_task_begin(task, "the configuration file");
     return rc;
 }

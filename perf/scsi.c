@@ -2,19 +2,10 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
-#include "base/clock.h"
-#include "perf/vm.h"
-
-#define ATTENTIONS_MAX 16
-#define KEY_UNIT_ATTENTION 6
-#define STATUS_CHECK_CONDITION 0x02
 #define STATUS_RESERVATION_CONFLICT 0x18
 
-/* The key, the code and its qualifier, from either format. */
-static uint32_t sense_of(const struct virtio_scsi_cmd_resp *response)
+uint32_t scsi_sense_of(const struct virtio_scsi_cmd_resp *response)
 {
     const uint8_t *sense = response->sense;
 
@@ -23,17 +14,17 @@ static uint32_t sense_of(const struct virtio_scsi_cmd_resp *response)
     return (sense[2] & 0x0f) << 16 | sense[12] << 8 | sense[13];
 }
 
-static int explain(const struct virtio_scsi_cmd_resp *response, const char *what,
-                   struct error *error)
+int scsi_explain_command(const struct virtio_scsi_cmd_resp *response, const char *what,
+                         struct error *error)
 {
-    uint32_t sense = sense_of(response);
+    uint32_t sense = scsi_sense_of(response);
 
     if (response->response)
         return fail(error, -EIO, "%s failed with response %u (%s)", what, response->response,
                     response->response == SCSI_RESPONSE_UNSET ? "never written: completed early"
                     : response->response == VIRTIO_SCSI_S_BAD_TARGET ? "there is no such target"
                                                                      : "see virtio 1.2, 5.6.6.1");
-    if (response->status == STATUS_CHECK_CONDITION)
+    if (response->status == SCSI_CHECK_CONDITION)
         return fail(error, -EIO, "%s failed with sense %02x/%02x/%02x", what, sense >> 16,
                     sense >> 8 & 0xff, sense & 0xff);
     if (response->status)
@@ -49,85 +40,5 @@ int scsi_explain(const struct virtio_scsi_cmd_resp *response, const struct io *i
     char what[64];
 
     snprintf(what, sizeof(what), "a %s at offset %" PRIu64, io_kind_name(io->kind), io->offset);
-    return explain(response, what, error);
-}
-
-static int exchange(struct queue *queue, const struct options *options, const struct chain *chain,
-                    struct error *error)
-{
-    uint64_t deadline = clock_ns() + (uint64_t)(options->timeout_seconds * NS_PER_S);
-    bool indirect = !options->no_indirect;
-
-    if (options->packed) {
-        packed_add(&queue->packed, 0, chain, indirect);
-        packed_publish(&queue->packed);
-    } else {
-        split_add(&queue->split, 0, chain, indirect);
-        split_publish(&queue->split);
-    }
-    eventfd_write(queue->kick_fd, 1);
-    while (!queue_has_used(queue, options->packed)) {
-        if (clock_ns() > deadline)
-            return fail(error, -ETIMEDOUT, "no SCSI command is answered; is this a blk socket?");
-        usleep(100);
-    }
-    if (options->packed)
-        packed_skip_used(&queue->packed, indirect ? 1 : chain->count);
-    else
-        split_take_used(&queue->split);
-    return 0;
-}
-
-static uint8_t *probe_data(const struct queue *queue)
-{
-    return (uint8_t *)(queue->scsi.requests + queue->depth);
-}
-
-static int ask(struct queue *queue, const struct options *options, const char *name,
-               const uint8_t cdb[16], uint32_t bytes, struct error *error)
-{
-    struct scsi_request *request = queue->scsi.requests;
-    struct segment data = {(uintptr_t)probe_data(queue) + queue->guest_shift, bytes,
-                           VRING_DESC_F_WRITE};
-    struct chain chain;
-
-    for (unsigned attempt = 0; attempt < ATTENTIONS_MAX; attempt++) {
-        memcpy(request->header.cdb, cdb, 16);
-        scsi_frame(&queue->scsi, 0, &data, queue->guest_shift, &chain);
-        if (exchange(queue, options, &chain, error) < 0)
-            return error->code;
-        if (!request->response.response && !request->response.status)
-            return 0;
-        if (request->response.status != STATUS_CHECK_CONDITION ||
-            sense_of(&request->response) >> 16 != KEY_UNIT_ATTENTION)
-            break;
-    }
-    return explain(&request->response, name, error);
-}
-
-int scsi_probe(struct queue *queue, const struct options *options, struct disk_geometry *geometry,
-               struct error *error)
-{
-    static const uint8_t read_capacity[16] = {0x9e, 0x10, [13] = 32};
-    static const uint8_t mode_sense[16] = {0x1a, 0x08, 0x3f, 0, 255};
-    struct {
-        uint64_t last_lba;
-        uint32_t sector_bytes;
-    } capacity;
-
-    if (ask(queue, options, "READ CAPACITY", read_capacity, 32, error) < 0)
-        return error->code;
-    memcpy(&capacity, probe_data(queue), sizeof(capacity));
-    if (ask(queue, options, "MODE SENSE", mode_sense, 255, error) < 0)
-        return error->code;
-
-    uint32_t sector_bytes = be32toh(capacity.sector_bytes);
-    if (!is_power_of_two(sector_bytes))
-        return fail(error, -ENOTSUP, "the disk's blocks have %u bytes", sector_bytes);
-    *geometry = (struct disk_geometry){
-        .size_bytes = (be64toh(capacity.last_lba) + 1) * sector_bytes,
-        .sector_bytes = sector_bytes,
-        .read_only = probe_data(queue)[2] & 0x80,
-    };
-    return 0;
+    return scsi_explain_command(response, what, error);
 }

@@ -1,4 +1,4 @@
-/* virtio-scsi (virtio 1.2, section 5.6): the format of a request, and the probe of a disk. */
+/* virtio-scsi (virtio 1.2, section 5.6): the format of a request, and of its answer. */
 #pragma once
 
 #include <endian.h>
@@ -11,6 +11,7 @@
 
 #define SCSI_FIRST_REQUEST_QUEUE 2 /* after the control and event queues */
 #define SCSI_PROBE_BYTES 256
+#define SCSI_CHECK_CONDITION 0x02
 /* No device sends this, so a completion that wrote no response is found out. */
 #define SCSI_RESPONSE_UNSET 0xff
 
@@ -28,12 +29,11 @@ struct scsi_requests {
     unsigned sector_shift;
 };
 
-struct queue;
-
-/* Asks the disk for its geometry through an idle queue, and so clears its unit attentions. */
-int scsi_probe(struct queue *queue, const struct options *options, struct disk_geometry *geometry,
-               struct error *error);
-
+/* Returns the sense key, the code and its qualifier, from either format. */
+uint32_t scsi_sense_of(const struct virtio_scsi_cmd_resp *response);
+/* These two fill `error` with why the command failed. */
+int scsi_explain_command(const struct virtio_scsi_cmd_resp *response, const char *what,
+                         struct error *error);
 COLD int scsi_explain(const struct virtio_scsi_cmd_resp *response, const struct io *io,
                       struct error *error);
 

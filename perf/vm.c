@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "perf/scsi_probe.h"
 
 #define PAGE_BYTES 4096
 #define RECONNECT_PAUSE_US 20000

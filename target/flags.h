@@ -1,4 +1,4 @@
-/* The daemon's command line. */
+/* What the daemon's command line has asked for. */
 #pragma once
 
 #include <sched.h>
@@ -15,6 +15,3 @@ struct flags {
     unsigned call_timeout_s;    /* 0 for the default */
     bool has_cpumask, always_poll, wait_for_rpc, no_rpc_server;
 };
-
-/* Returns 1 when it has printed the help or the version, and there is nothing more to do. */
-int flags_parse(int argc, char **argv, struct flags *flags, struct error *error);

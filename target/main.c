@@ -18,12 +18,14 @@
 #include "bdev/core/bdev.h"
 #include "bdev/lvol/memory_log.h"
 #include "nvme/tcp/fence.h"
-#include "target/flags.h"
+#include "target/command_line.h"
 #include "target/luks/subprocess.h"
 #include "target/objects/restore.h"
+#include "target/objects/retrier.h"
 #include "target/objects/save.h"
-#include "target/rpc/call.h"
+#include "target/rpc/method.h"
 #include "target/rpc/server.h"
+#include "target/rpc/task.h"
 #include "target/startup.h"
 #include "target/state_dir.h"
 #include "target/stop.h"
@@ -31,6 +33,7 @@
 #include "target/sweeper.h"
 #include "target/take_down.h"
 #include "vhost/session/balancer.h"
+#include "vhost/session/controller.h"
 #include "vhost/transport/transport.h"
 
 #define EXIT_USAGE 2
@@ -83,7 +86,7 @@ static int configure(const struct flags *flags, struct error *error)
         log_info("'%s' is not applied: the saved state takes its place", flags->config_path);
     if (rc > 0)
         startup_set_config(NULL);
-    if (rc < 0 || (rc = restore_start(error)) < 0)
+    if (rc < 0 || (rc = retrier_start(error)) < 0)
         return rc;
     return flags->wait_for_rpc ? 0 : apply_config(error);
 }
@@ -102,7 +105,7 @@ static int serve(const struct flags *flags, struct error *error)
                  cpumask_format(&flags->cpus, cpus),
                  flags->no_rpc_server ? "no socket" : flags->rpc_socket);
         control_lock();
-        restore_await_openings();
+        retrier_await_openings();
         control_unlock();
         supervisor_ready();
         log_info("stopping on SIG%s", sigabbrev_np(stop_await_signal()));

@@ -13,10 +13,17 @@ uint64_t startup_lock_timeout_ns = 30 * NS_PER_S;
 static struct config *pending;
 static bool finished, applying, failed;
 
+/* Until the configuration file is applied, a state would keep the next start from applying it. */
+static void update_saving(void)
+{
+    state_suspend(startup_holds_config());
+}
+
 void startup_set_config(struct config *config)
 {
     config_free(pending);
     pending = config;
+    update_saving();
 }
 
 int startup_finish(struct error *error)
@@ -38,8 +45,10 @@ int startup_finish(struct error *error)
     backing_lock_timeout_ns = timeout_ns;
     config_free(config);
     failed |= rc < 0;
+    update_saving();
     rc = rc ?: state_save(error);
     failed |= rc < 0;
+    update_saving();
     return rc;
 }
 

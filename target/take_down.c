@@ -5,13 +5,14 @@
 #include "target/methods/bdev_raid.h"
 #include "target/methods/kinds.h"
 #include "target/objects/restore.h"
+#include "target/objects/retrier.h"
 #include "target/objects/save.h"
 #include "target/rpc/task.h"
 #include "target/spdk/queue_depth.h"
 
 void stop_background_work(void)
 {
-    restore_stop();
+    retrier_stop();
     raid_monitor_stop();
     queue_depth_stop();
 }

@@ -83,7 +83,7 @@ uint64_t lvol_borrow_buffers(struct lvol_fragment *fragment, uint64_t skip, uint
 int lvol_lanes_start(struct lvol_store *store);
 void lvol_lanes_stop(struct lvol_store *store);
 
-/* request.c. Any thread that has the request, with nothing of it under way. Passes it to `next`. */
+/* hand_over.c. Any thread that has the request, with none of it under way. Passes it to `next`. */
 void lvol_hand_over(struct bdev_io *io);
 
 /* sync.c. On the request's own reactor. Serves a flush. */

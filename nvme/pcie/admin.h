@@ -1,7 +1,7 @@
 /* What the files of the controller share. For nvme/pcie/ only, with the controller's lock. */
 #pragma once
 
-#include "nvme/pcie/controller.h"
+#include "nvme/pcie/state.h"
 
 enum nvme_page {
     NVME_DATA_PAGE,

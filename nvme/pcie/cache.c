@@ -8,6 +8,7 @@
  */
 #include "nvme/core/status.h"
 #include "nvme/pcie/admin.h"
+#include "nvme/pcie/controller.h"
 
 struct nvme_cache_history nvme_controller_cache(const struct nvme_controller *controller)
 {

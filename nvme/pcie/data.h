@@ -1,7 +1,12 @@
 /* Describes a command's buffers to the drive, as PRP entries or an SGL. On a reactor. */
 #pragma once
 
-#include "nvme/pcie/queue.h"
+#include "nvme/core/request.h"
+
+#define NVME_LIST_BYTES 2048 /* of PRP entries or SGL descriptors, for each command */
+#define NVME_SEGMENTS_MAX (NVME_LIST_BYTES / sizeof(struct nvme_sgl))
+#define NVME_TRANSFER_BYTES_MAX (NVME_LIST_BYTES / sizeof(uint64_t) * NVME_PAGE)
+#define NVME_ALIGNMENT 4 /* of each segment's address and length */
 
 /* NVME_LIST_BYTES that do not cross a page. */
 struct nvme_list {

@@ -12,7 +12,6 @@
 #endif
 
 #include "base/dma.h"
-#include "nvme/pcie/data.h"
 
 #define INDEX_MASK (NVME_QUEUE_DEPTH_MAX - 1)
 #define ID_MASK 0x7fff /* 0xffff means "no command" in the error log */

@@ -6,13 +6,10 @@
 
 #include "base/error.h"
 #include "nvme/core/request.h"
+#include "nvme/pcie/data.h"
 
 #define NVME_QUEUE_ENTRIES_MAX 1024
 #define NVME_QUEUE_DEPTH_MAX 512 /* commands in flight; a power of two */
-#define NVME_LIST_BYTES 2048     /* of PRP entries or SGL descriptors, for each command */
-#define NVME_SEGMENTS_MAX (NVME_LIST_BYTES / sizeof(struct nvme_sgl))
-#define NVME_TRANSFER_BYTES_MAX (NVME_LIST_BYTES / sizeof(uint64_t) * NVME_PAGE)
-#define NVME_ALIGNMENT 4 /* of each segment's address and length */
 
 /*
  * `status` is as in nvme/core/status.h. -ECANCELED means that a reset took the command away through

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "nvme/tcp/controller.h"
 #include "nvme/tcp/internal.h"
 
 const char *nvme_tcp_state_name(enum nvme_tcp_state state)

@@ -1,7 +1,7 @@
 /* What the files of the controller share. For nvme/tcp/ only, and off the reactors. */
 #pragma once
 
-#include "nvme/tcp/controller.h"
+#include "nvme/tcp/state.h"
 
 /* queues.c. Each runs on every reactor, and waits for them. */
 /* The queues take the association's links, and no command yet. */

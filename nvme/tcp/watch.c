@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "nvme/core/event.h"
 #include "nvme/core/timeouts.h"
+#include "nvme/tcp/controller.h"
 #include "nvme/tcp/internal.h"
 
 #define PERIOD_MS_MAX 250

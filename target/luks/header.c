@@ -12,7 +12,9 @@
 #include "target/luks/key_file.h"
 #include "target/methods/kinds.h"
 #include "target/objects/sync.h"
-#include "target/rpc/call.h"
+#include "target/rpc/method.h"
+#include "target/rpc/task.h"
+#include "target/rpc/wait.h"
 
 #define PIECE_BYTES (64 * KIB)
 #define CLAIM_POLL_NS (20 * NS_PER_MS)

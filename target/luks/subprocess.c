@@ -17,6 +17,7 @@
 #include "base/clock.h"
 #include "base/control.h"
 #include "target/rpc/method.h"
+#include "target/rpc/wait.h"
 
 #define PROGRAM_NAME "ringway-luks"
 #define AT_ONCE 8

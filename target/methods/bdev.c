@@ -6,6 +6,7 @@
 #include "target/methods/bdev_raid.h"
 #include "target/methods/examine.h"
 #include "target/methods/kinds.h"
+#include "target/rpc/wait.h"
 
 /** @section Bdevs (rpc.md#bdevs) */
 
@@ -15,6 +16,8 @@ void bdev_kind_register(struct bdev_kind *kind)
 {
     kind->next = kinds;
     kinds = kind;
+    if (kind->record.name)
+        kind_register(&kind->record);
 }
 
 static const struct bdev_kind *kind_of(const struct bdev *bdev)

@@ -129,8 +129,8 @@ static void save(const struct bdev *bdev, json_t *calls)
 
 __attribute__((constructor)) static void register_kinds(void)
 {
-    static struct bdev_kind kinds[] = {{&bdev_uring_ops, describe, save},
-                                       {&bdev_aio_ops, describe, save}};
+    static struct bdev_kind kinds[] = {{&bdev_uring_ops, describe, save, BDEV_RECORD("uring")},
+                                       {&bdev_aio_ops, describe, save, BDEV_RECORD("aio")}};
 
     bdev_kind_register(&kinds[0]);
     bdev_kind_register(&kinds[1]);

@@ -386,7 +386,8 @@ static void save(const struct bdev *bdev, json_t *calls)
 
 __attribute__((constructor)) static void register_kind(void)
 {
-    static struct bdev_kind kind = {&luks_ops, describe, save};
+    static struct bdev_kind kind = {&luks_ops, describe, save,
+                                    BDEV_RECORD("luks", .bdev_key = "base_bdev")};
 
     bdev_kind_register(&kind);
 }

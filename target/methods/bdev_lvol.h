@@ -43,19 +43,3 @@ int check_alike(const struct lvol *earlier, bool is_alike, const char *what, str
 /* For a volume that is no bdev. Refuses if it may be in a store all the same. `store_name` may be
  * NULL. */
 int check_surely_gone(const char *name, const char *store_name, struct error *error);
-
-/* bdev_lvol_records.c, about the records whose stores are not open. These return an errno. */
-
-/* The name of any such store, or NULL. */
-const char *awaited_store_name(void);
-/* The parameters of one that names this bdev or this store, or NULL. Either may be NULL. */
-json_t *find_store_record(const struct bdev *bdev, const char *store_name);
-/* Whether a record's parameters name this bdev or this store. Either may be NULL. */
-bool store_record_claims(const json_t *record, const struct bdev *bdev, const char *store_name);
-/* Whether a probe must leave it alone. */
-bool is_spoken_for(const struct bdev *bdev);
-int refuse_for_record(const json_t *record, int code, const char *advice, struct error *error);
-int check_store_name_unrecorded(const char *name, struct error *error);
-/* For the store that has been found on `bdev`. */
-int check_unrecorded_elsewhere(const struct bdev *bdev, const struct lvol_label *label,
-                               struct error *error);

@@ -9,6 +9,7 @@
 #include "target/methods/examine.h"
 #include "target/nbd/import.h"
 #include "target/objects/kind.h"
+#include "target/objects/store_record.h"
 #include "target/rpc/reasons.h"
 
 /** @section Volume stores (volumes.md) */

@@ -8,8 +8,10 @@
 #include "bdev/jobs/copy.h"
 #include "target/methods/bdev_lvol.h"
 #include "target/methods/jobs.h"
-#include "target/rpc/call.h"
+#include "target/rpc/method.h"
 #include "target/rpc/reasons.h"
+#include "target/rpc/task.h"
+#include "target/rpc/wait.h"
 
 /** @section Volumes (volumes.md) */
 

@@ -5,6 +5,7 @@
 #include "bdev/lvol/transit.h"
 #include "target/methods/bdev_lvol.h"
 #include "target/methods/examine.h"
+#include "target/objects/store_record.h"
 
 bool parse_newcomer(const struct newcomer *given, uuid_t uuid, struct labels *labels,
                     struct error *error)

@@ -6,6 +6,7 @@
 #include "target/methods/bdev_lvol.h"
 #include "target/methods/examine.h"
 #include "target/objects/guard.h"
+#include "target/objects/store_record.h"
 
 /** @section Volume stores (volumes.md) */
 

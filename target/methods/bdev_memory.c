@@ -117,8 +117,8 @@ static void save(const struct bdev *bdev, json_t *calls)
 
 __attribute__((constructor)) static void register_kinds(void)
 {
-    static struct bdev_kind kinds[] = {{&bdev_null_ops, NULL, save},
-                                       {&bdev_malloc_ops, NULL, save}};
+    static struct bdev_kind kinds[] = {{&bdev_null_ops, NULL, save, BDEV_RECORD("null")},
+                                       {&bdev_malloc_ops, NULL, save, BDEV_RECORD("malloc")}};
 
     bdev_kind_register(&kinds[0]);
     bdev_kind_register(&kinds[1]);

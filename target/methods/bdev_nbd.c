@@ -72,7 +72,7 @@ static void save(const struct bdev *bdev, json_t *calls)
 
 __attribute__((constructor)) static void register_kind(void)
 {
-    static struct bdev_kind kind = {&bdev_nbd_ops, describe, save};
+    static struct bdev_kind kind = {&bdev_nbd_ops, describe, save, BDEV_RECORD("nbd")};
 
     bdev_kind_register(&kind);
 }

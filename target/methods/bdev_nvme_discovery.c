@@ -9,6 +9,7 @@
 #include "target/methods/bdev_nvme.h"
 #include "target/methods/kinds.h"
 #include "target/objects/sync.h"
+#include "target/rpc/wait.h"
 
 /** @section NVMe over TCP (nvme-tcp.md) */
 

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "target/methods/bdev_nvme.h"
 #include "target/methods/kinds.h"
+#include "target/objects/commit.h"
 #include "target/objects/guard.h"
 #include "target/objects/sync.h"
 

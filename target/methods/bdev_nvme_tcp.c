@@ -4,6 +4,7 @@
 #include "base/control.h"
 #include "target/methods/bdev_nvme.h"
 #include "target/methods/kinds.h"
+#include "target/rpc/wait.h"
 
 struct tcp_defaults tcp_defaults = {NVME_TCP_KEEP_ALIVE_MS_DEFAULT};
 

@@ -372,7 +372,8 @@ static void save(const struct bdev *bdev, json_t *calls)
 
 __attribute__((constructor)) static void register_kinds(void)
 {
-    static struct bdev_kind stripe = {&raid_stripe_ops, describe, save};
+    static struct bdev_kind stripe = {&raid_stripe_ops, describe, save,
+                                      BDEV_RECORD("raid", .children_key = "base_bdevs")};
     static struct bdev_kind mirror = {&raid_mirror_ops, describe, save};
 
     bdev_kind_register(&stripe);

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "target/methods/bdev_raid.h"
+#include "target/objects/commit.h"
 #include "target/objects/sync.h"
 #include "target/rpc/task.h"
 

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "target/objects/guard.h"
 #include "target/objects/restore.h"
+#include "target/rpc/wait.h"
 
 /** @section Ceph (ceph.md) */
 
@@ -256,7 +257,9 @@ static void save(const struct bdev *bdev, json_t *calls)
 
 __attribute__((constructor)) static void register_kind(void)
 {
-    static struct bdev_kind kind = {&bdev_rbd_ops, describe, save};
+    static struct bdev_kind kind = {
+        &bdev_rbd_ops, describe, save,
+        BDEV_RECORD("rbd", .shared_key = "cluster_name", .shared = SUBJECT_CLUSTER)};
 
     bdev_kind_register(&kind);
 }

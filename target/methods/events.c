@@ -8,6 +8,7 @@
 #include "base/control.h"
 #include "target/methods/kinds.h"
 #include "target/rpc/reasons.h"
+#include "target/rpc/wait.h"
 
 /** @section Events (rpc.md#events) */
 

@@ -9,6 +9,7 @@
 #include "base/lcores.h"
 #include "base/log.h"
 #include "target/methods/kinds.h"
+#include "target/rpc/wait.h"
 #include "target/spdk/adapter.h"
 #include "target/startup.h"
 #include "vhost/ring/placement.h"

@@ -2,8 +2,10 @@
 #include "target/methods/jobs.h"
 
 #include "base/clock.h"
+#include "target/objects/commit.h"
 #include "target/objects/sync.h"
 #include "target/rpc/reasons.h"
+#include "target/rpc/wait.h"
 
 /** @section Jobs (jobs.md) */
 

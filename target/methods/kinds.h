@@ -5,6 +5,7 @@
 #pragma once
 
 #include "bdev/core/bdev.h"
+#include "target/objects/kind.h"
 #include "target/rpc/method.h"
 #include "vhost/session/controller.h"
 
@@ -14,8 +15,21 @@ struct bdev_kind {
     json_t *(*describe)(const struct bdev *bdev);
     /* Optional. Appends the calls that would create it again. */
     void (*save)(const struct bdev *bdev, json_t *calls);
+    /* With `save`: BDEV_RECORD(), unless its calls belong to another kind's record. */
+    struct record_kind record;
     struct bdev_kind *next;
 };
+
+/*
+ * The record of a bdev that bdev_NAME_create makes and bdev_NAME_delete removes, each by its
+ * `name`. A layer adds `.bdev_key`, the parameter that names its base. NAME is in the saved state,
+ * so it must never change.
+ */
+#define BDEV_RECORD(name, ...)                                                                     \
+    {                                                                                              \
+        name, ROLE_PROVIDER, SUBJECT_BDEV, "name", "bdev_" name "_create", "bdev_" name "_delete", \
+            __VA_ARGS__                                                                            \
+    }
 
 struct controller_kind {
     const struct vhost_device_ops *ops;

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "base/lcores.h"
 #include "target/methods/kinds.h"
+#include "target/rpc/wait.h"
 #include "vhost/session/balancer.h"
 
 /** @section Limits and placement (density.md) */

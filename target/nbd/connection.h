@@ -9,8 +9,8 @@
 #pragma once
 
 #include "base/clock.h"
-#include "target/nbd/export.h"
 #include "target/nbd/protocol.h"
+#include "target/nbd/state.h"
 
 #define NBD_WORKERS_MAX 16 /* of one connection */
 #define NBD_BUFFER_BYTES (2 * MIB)

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "target/nbd/connection.h"
+#include "target/nbd/export.h"
 
 #define OPTION_BYTES_MAX (64 * KIB)
 #define PREFERRED_BLOCK_BYTES 4096

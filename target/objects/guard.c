@@ -7,9 +7,10 @@
 #include "base/log.h"
 #include "bdev/layers/raid.h"
 #include "bdev/layers/split.h"
-#include "target/methods/bdev_lvol.h"
-#include "target/objects/restore.h"
+#include "target/methods/kinds.h"
+#include "target/objects/failure.h"
 #include "target/objects/save.h"
+#include "target/objects/store_record.h"
 #include "target/objects/sync.h"
 
 static int refuse(const struct record *record, struct error *error)
@@ -100,7 +101,7 @@ static const struct record *find_holder(const char *name, const struct bdev *bde
                       ?: first_needing(name) ?: first_needing_split(name) ?: bdev ? first_needing(uuid) : NULL;
 }
 
-int guard_bdev_name(const char *name, const struct bdev *bdev, struct error *error)
+static int guard_bdev_name(const char *name, const struct bdev *bdev, struct error *error)
 {
     const struct raid *raid = raid_find(name, NULL);
 
@@ -119,6 +120,11 @@ int guard_bdev_name(const char *name, const struct bdev *bdev, struct error *err
 
     int count = forget_bdev(name, error);
     return MIN(count, 0);
+}
+
+__attribute__((constructor)) static void guard_bdev_names(void)
+{
+    bdev_observer.check_name = guard_bdev_name;
 }
 
 bool bdev_name_is_free(const char *name)

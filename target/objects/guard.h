@@ -13,8 +13,6 @@ int guard_call(const char *method, json_t *params, struct error *error);
 /* Refuses to hand a writer the bdev that a missing store's or layer's record names. `bdev` may be
  * NULL. */
 int check_not_recorded_store(const struct bdev *bdev, struct error *error);
-/* For bdev_observer. */
-int guard_bdev_name(const char *name, const struct bdev *bdev, struct error *error);
 /* Whether a name that the daemon chooses itself may be this one. */
 bool bdev_name_is_free(const char *name);
 /* A guest still knows a missing disk by its address. */

@@ -5,12 +5,11 @@
 #define NO_RATES                                                                                   \
     "\"rw_ios_per_sec\":0,\"r_ios_per_sec\":0,\"w_ios_per_sec\":0,\"rw_mbytes_per_sec\":0,"        \
     "\"r_mbytes_per_sec\":0,\"w_mbytes_per_sec\":0,\"burst_ios\":0,\"burst_mbytes\":0"
-#define BACK_END(name)                                                                             \
-    name, ROLE_PROVIDER, SUBJECT_BDEV, "name", "bdev_" name "_create", "bdev_" name "_delete"
 
 const char *const subject_names[] = {"daemon", "cluster", "group", "drive", "bdev", "controller"};
 
-static const struct record_kind kinds[] = {
+/* Back ends and layers add their own: BDEV_RECORD() in target/methods/kinds.h. */
+static struct record_kind fixed_kinds[] = {
     {"bdev_options", ROLE_SETTING, SUBJECT_DAEMON, NULL, "bdev_set_options",
      .defaults = "{\"bdev_auto_examine\":true}"},
     {"nvme_options", ROLE_SETTING, SUBJECT_DAEMON, NULL, "bdev_nvme_set_options",
@@ -27,15 +26,6 @@ static const struct record_kind kinds[] = {
      .defaults = "{" NO_RATES "}"},
     {"nvme", ROLE_PROVIDER, SUBJECT_DRIVE, "name", "bdev_nvme_attach_controller",
      "bdev_nvme_detach_controller"},
-    {BACK_END("null")},
-    {BACK_END("malloc")},
-    {BACK_END("uring")},
-    {BACK_END("aio")},
-    {BACK_END("uring_cmd")},
-    {BACK_END("nbd")},
-    {BACK_END("rbd"), .shared_key = "cluster_name", .shared = SUBJECT_CLUSTER},
-    {BACK_END("raid"), .children_key = "base_bdevs"},
-    {BACK_END("luks"), "base_bdev"},
     {"split", ROLE_SPLIT, SUBJECT_BDEV, "base_bdev", "bdev_split_create", "bdev_split_delete",
      "base_bdev"},
     {"store", ROLE_STORE, SUBJECT_BDEV, "name", "bdev_examine", NULL, "name", {"uuid"}},
@@ -60,9 +50,25 @@ static const struct record_kind kinds[] = {
      .defaults = "{\"delay_base_us\":0,\"iops_threshold\":60000}"},
 };
 
+static const struct record_kind *kinds;
+
+void kind_register(struct record_kind *kind)
+{
+    ASSERT(!kind_named(kind->name));
+    kind->next = kinds;
+    kinds = kind;
+}
+
+/* Backward, so that of two kinds which one method opens, the first in the table is found. */
+__attribute__((constructor)) static void register_fixed_kinds(void)
+{
+    for (size_t i = ARRAY_SIZE(fixed_kinds); i-- > 0;)
+        kind_register(&fixed_kinds[i]);
+}
+
 const struct record_kind *kind_named(const char *name)
 {
-    for (const struct record_kind *kind = kinds; kind < kinds + ARRAY_SIZE(kinds); kind++)
+    for (const struct record_kind *kind = kinds; kind; kind = kind->next)
         if (strcmp(kind->name, name) == 0)
             return kind;
     return NULL;
@@ -72,7 +78,7 @@ const struct record_kind *kind_opened_by(const char *method, const json_t *param
 {
     bool salvage = json_is_true(json_object_get(params, "salvage"));
 
-    for (const struct record_kind *kind = kinds; kind < kinds + ARRAY_SIZE(kinds); kind++)
+    for (const struct record_kind *kind = kinds; kind; kind = kind->next)
         if (kind->open && strcmp(kind->open, method) == 0 && !(kind->role == ROLE_STORE && salvage))
             return kind;
     return NULL;
@@ -80,7 +86,7 @@ const struct record_kind *kind_opened_by(const char *method, const json_t *param
 
 const struct record_kind *kind_closed_by(const char *method)
 {
-    for (const struct record_kind *kind = kinds; kind < kinds + ARRAY_SIZE(kinds); kind++)
+    for (const struct record_kind *kind = kinds; kind; kind = kind->next)
         if (kind->close && strcmp(kind->close, method) == 0)
             return kind;
     return NULL;

@@ -1,6 +1,6 @@
 /*
- * The kinds of record. A spec has the parameters of the method that makes the object, so this table
- * is also all that turns SPDK's lists of calls into records, and back. Any thread.
+ * The kinds of record. A spec has the parameters of the method that makes the object, so the kinds
+ * are also all that turns SPDK's lists of calls into records, and back. Any thread.
  */
 #pragma once
 
@@ -52,7 +52,11 @@ struct record_kind {
     enum subject_type shared;
     /* Optional. The member that lists the bdevs which a provider is made of, and waits for. */
     const char *children_key;
+    const struct record_kind *next;
 };
+
+/* From a constructor. */
+void kind_register(struct record_kind *kind);
 
 /* These return NULL when there is none. */
 const struct record_kind *kind_named(const char *name);

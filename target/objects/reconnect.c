@@ -8,7 +8,8 @@
 #include "bdev/backends/file/identity.h"
 #include "bdev/backends/file/sysfs.h"
 #include "bdev/core/bdev.h"
-#include "target/objects/sync.h"
+#include "target/objects/commit.h"
+#include "target/objects/record.h"
 #include "target/rpc/task.h"
 
 static bool has_gone(const struct record *record)

@@ -1,6 +1,5 @@
 #include "target/objects/restore.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,21 +10,10 @@
 #include "bdev/lvol/transit.h"
 #include "target/methods/examine.h"
 #include "target/methods/kinds.h"
-#include "target/objects/reconnect.h"
-#include "target/objects/save.h"
+#include "target/objects/failure.h"
 #include "target/objects/sync.h"
 #include "target/rpc/task.h"
 
-#define RETRY_PERIOD_NS NS_PER_S
-/* While a disk is being opened in the background. */
-#define OPENING_PERIOD_NS (50 * NS_PER_MS)
-#define OPENING_TIMEOUT_NS (5 * NS_PER_S)
-/* How long the start keeps RPC clients waiting, for tries that have stalled. */
-#define START_TIMEOUT_NS (2 * NS_PER_S)
-/* For all files together. One that is locked for longer is missing until a retry gets it. */
-#define LOCK_TIMEOUT_NS NS_PER_S
-/* A try is left behind when it waits for this long. That halves with each, so that they sum up. */
-#define STALL_NS (250 * NS_PER_MS)
 #define STALL_MIN_NS (2 * NS_PER_MS)
 /* Finding a store damaged can mean reading all its tables. Other calls get the rest of the time. */
 #define REST_PER_EFFORT 20
@@ -33,10 +21,9 @@
 
 __thread bool restoring_state;
 
-static pthread_t retrier;
-static bool retrying, is_due;
-static unsigned tries_under_way;
-static uint64_t pass_count, successes, locks_deadline_ns;
+struct restoring restoring;
+
+static uint64_t pass_count, successes;
 
 void objects_foresee(const char *method, json_t *params)
 {
@@ -44,15 +31,6 @@ void objects_foresee(const char *method, json_t *params)
 
     if (kind && kind->bdev_key)
         record_add(kind, params, RECORD_FORESEEN);
-}
-
-int refuse_while_opening(const struct record *record, struct error *error)
-{
-    const char *subject = subject_names[record->kind->subject];
-
-    return fail_for(error, -EBUSY, "busy", subject, record_name(record),
-                    "%s '%.140s' is being opened, and its storage has not answered yet", subject,
-                    record_name(record));
 }
 
 bool missing_has_spec(const json_t *spec)
@@ -86,37 +64,6 @@ static bool is_any_delayed(void)
     return false;
 }
 
-/* Whether a device that has been opened in the background is yet to say how that went. */
-static bool is_any_in_progress(void)
-{
-    const struct record *record;
-
-    TAILQ_FOREACH (record, &awaited[ROLE_PROVIDER], awaited_link)
-        if (record->failure.code == -EINPROGRESS && !record->opening)
-            return true;
-    return false;
-}
-
-void restore_note_failure(struct record *record, const struct error *error)
-{
-    bool is_news =
-        record->failure.code != error->code || strcmp(record->failure.text, error->text) != 0;
-    char text[sizeof(error->text) + 64];
-
-    record->failure = *error;
-    if (!is_news || record_is_dormant(record) || error_is(error, "busy"))
-        return;
-
-    const struct record *cause = record_cause(record);
-    bool is_expected = error->code == -EINPROGRESS ||
-                       (cause && (cause->opening || cause->failure.code == -EINPROGRESS));
-    log_line(is_expected ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR,
-             "'%s' is missing, and will be tried again: %s: %s", record_name(record),
-             record->kind->name, rpc_error_text(error, text, sizeof(text)));
-    events_post("status", subject_names[record->kind->subject], record_name(record), "missing: %s",
-                error->text);
-}
-
 /* Without a socket a guest waits, where a SCSI controller that lacks a LUN would fail requests. */
 static int check_luns(const struct record *socket, struct error *error)
 {
@@ -128,7 +75,7 @@ static int check_luns(const struct record *socket, struct error *error)
 
         const struct record *cause = record_cause(lun);
         /* It may have missed its bdev by a moment. And an old state does not name its store. */
-        if (is_due || (cause ? is_delayed(cause) : is_delayed(lun) || is_any_delayed()))
+        if (restoring.is_due || (cause ? is_delayed(cause) : is_delayed(lun) || is_any_delayed()))
             return fail_for(error, -EBUSY, "waiting", "controller", record_name(socket),
                             "a LUN may be waiting for a backing that is still held or away");
     }
@@ -214,7 +161,7 @@ static void try_to_open(struct record *record)
     record->opening = restoring_state = false;
 
     if (rc < 0) {
-        restore_note_failure(record, &error);
+        record_note_failure(record, &error);
         if (record->kind->role == ROLE_STORE && rc == -EUCLEAN)
             record->rest_until_ns =
                 clock_ns() + MIN((clock_ns() - start) * REST_PER_EFFORT, REST_MAX_NS);
@@ -225,17 +172,18 @@ static void try_to_open(struct record *record)
         }
         record_set_status(record, RECORD_OPEN);
         successes++;
-        is_due = true;
+        restoring.is_due = true;
     }
     objects_sync(false);
 }
 
 static void run_try(void *argument)
 {
-    backing_lock_timeout_ns = locks_deadline_ns - MIN(locks_deadline_ns, clock_ns());
+    backing_lock_timeout_ns =
+        restoring.locks_deadline_ns - MIN(restoring.locks_deadline_ns, clock_ns());
     try_to_open(argument);
     objects_keep_changes();
-    tries_under_way--;
+    restoring.tries_under_way--;
 }
 
 /*
@@ -276,25 +224,25 @@ static void take_turn(struct record *record, uint64_t *stall_ns)
     if (clock_ns() < record->rest_until_ns)
         return;
     if (check_ready(record, &error) < 0) {
-        restore_note_failure(record, &error);
+        record_note_failure(record, &error);
         return;
     }
     record->opening = true;
-    tries_under_way++;
+    restoring.tries_under_way++;
 
     int rc = task_run("the saved state", run_try, record, *stall_ns, &error);
     if (rc == -ETIMEDOUT) {
         *stall_ns = MAX(*stall_ns / 2, STALL_MIN_NS);
     } else if (rc < 0) {
         record->opening = false;
-        tries_under_way--;
-        restore_note_failure(record, &error);
+        restoring.tries_under_way--;
+        record_note_failure(record, &error);
     }
 }
 
 bool restore_pass(void)
 {
-    uint64_t before = successes, stall_ns = STALL_NS;
+    uint64_t before = successes, stall_ns = RESTORE_STALL_NS;
     struct record *record;
 
     pass_count++;
@@ -310,7 +258,7 @@ bool restore_pass(void)
 
 void restore_soon(void)
 {
-    is_due = true;
+    restoring.is_due = true;
     control_note_change();
 }
 
@@ -339,103 +287,4 @@ void restore_after_change(void)
             record->seen_in_sync = round;
             try_to_open(record);
         }
-}
-
-static void run_save(void *unused)
-{
-    struct error error;
-
-    if (state_save(&error) == 0 && state_failure())
-        state_prepare(&error);
-    tries_under_way--;
-}
-
-static void save_what_was_found(void)
-{
-    struct error error;
-
-    if ((!state_is_behind() && !state_failure()) || control_is_claimed("state", "folder"))
-        return;
-    tries_under_way++;
-
-    int rc = task_run("the saved state", run_save, NULL, STALL_NS, &error);
-    if (rc < 0 && rc != -ETIMEDOUT)
-        tries_under_way--;
-}
-
-static bool has_work(void)
-{
-    const struct record *record;
-
-    missing_foreach (record)
-        return true;
-    return records_with_identity || state_is_behind() || state_failure();
-}
-
-static void *retrier_main(void *unused)
-{
-    uint64_t last = clock_ns();
-
-    control_lock();
-    while (retrying) {
-        uint64_t due = !has_work() ? UINT64_MAX
-                       : is_due
-                           ? 0
-                           : last + (is_any_in_progress() ? OPENING_PERIOD_NS : RETRY_PERIOD_NS);
-
-        if (clock_ns() < due) {
-            control_wait_until(due);
-            continue;
-        }
-        if (!is_due)
-            reconnect_devices(STALL_NS);
-        is_due = false;
-        restore_pass();
-        save_what_was_found();
-        last = clock_ns();
-    }
-    control_unlock();
-    return NULL;
-}
-
-int restore_start(struct error *error)
-{
-    uint64_t deadline = clock_ns() + START_TIMEOUT_NS;
-
-    locks_deadline_ns = clock_ns() + LOCK_TIMEOUT_NS;
-    for (is_due = true; is_due || (tries_under_way && clock_ns() < deadline);) {
-        if (!is_due) {
-            control_wait_until(deadline);
-            continue;
-        }
-        is_due = false;
-        restore_pass();
-    }
-    save_what_was_found();
-
-    int rc = -pthread_create(&retrier, NULL, retrier_main, NULL);
-    retrying = rc == 0;
-    if (rc < 0)
-        return fail(error, rc, "cannot start the thread that retries what is missing");
-    pthread_setname_np(retrier, "retrier");
-    return 0;
-}
-
-void restore_await_openings(void)
-{
-    uint64_t deadline = clock_ns() + OPENING_TIMEOUT_NS;
-
-    while ((is_any_in_progress() || tries_under_way || (is_due && has_work())) &&
-           clock_ns() < deadline)
-        control_wait_until(MIN(deadline, clock_ns() + OPENING_PERIOD_NS));
-}
-
-void restore_stop(void)
-{
-    control_lock();
-    bool was_retrying = retrying;
-    retrying = false;
-    control_unlock();
-    if (was_retrying)
-        pthread_join(retrier, NULL);
 }

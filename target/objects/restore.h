@@ -1,18 +1,21 @@
 /*
- * Opens missing records: at the start, after a change that may have helped, and every second. Each
- * try is a task on a thread of its own, and one that stalls is left behind, so a hung device holds
- * up only what depends on it. With the control lock, unless noted.
+ * Opens missing records. Each try is a task on a thread of its own, and one that stalls is left
+ * behind, so a hung device holds up only what depends on it. With the control lock.
  */
 #pragma once
 
 #include "target/objects/record.h"
 
-/* Outside a task. Tries all once, waits a little for those that are slow, and keeps trying. */
-int restore_start(struct error *error);
-/* Waits a few seconds more for disks that are still being opened. */
-void restore_await_openings(void);
-/* Without the lock. Tries that are under way go on. */
-void restore_stop(void);
+/* A try is left behind when it waits for this long. That halves with each, so that they sum up. */
+#define RESTORE_STALL_NS (250 * NS_PER_MS)
+
+/* What the tries share with the thread that starts them (retrier.h). */
+extern struct restoring {
+    bool is_due; /* another round may open something */
+    unsigned tries_under_way;
+    uint64_t locks_deadline_ns; /* until then, a try waits for a file that is locked */
+} restoring;
+
 /* Outside a task. One round of tries. Returns whether any has worked. */
 bool restore_pass(void);
 
@@ -22,9 +25,6 @@ void restore_soon(void);
  */
 void restore_after_change(void);
 
-/* Logs it, and tells of it, unless that is how the record failed before. */
-void restore_note_failure(struct record *record, const struct error *error);
-int refuse_while_opening(const struct record *record, struct error *error);
 /* Whether a missing record has this very spec. */
 bool missing_has_spec(const json_t *spec);
 

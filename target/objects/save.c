@@ -8,11 +8,10 @@
 #include "base/log.h"
 #include "target/methods/examine.h"
 #include "target/objects/journal.h"
-#include "target/startup.h"
 #include "target/state_dir.h"
 
 static const char *folder;
-static bool has_file, has_appended, writing;
+static bool has_file, has_appended, writing, is_suspended;
 static json_t *unwritten;     /* entries */
 static uint64_t noted, saved; /* counts of entries */
 static uint64_t taken;        /* by a write. If more than `saved` at the next one, that failed */
@@ -74,10 +73,14 @@ void state_note(const struct record *record, bool gone)
     noted++;
 }
 
-/* Until the configuration file is applied, a state would keep the next start from applying it. */
+void state_suspend(bool suspended)
+{
+    is_suspended = suspended;
+}
+
 static bool is_off(void)
 {
-    return !folder || startup_holds_config();
+    return !folder || is_suspended;
 }
 
 static char *dump(json_t *list)

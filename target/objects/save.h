@@ -9,6 +9,8 @@
 
 /* Adds the saved records, as missing ones. Returns 1 if there was a state. `folder` may be NULL. */
 int state_load(const char *folder, struct error *error);
+/* While it is suspended, changes are noted, and nothing is written. */
+void state_suspend(bool suspended);
 /* A record has been added or changed, or is about to be freed. */
 void state_note(const struct record *record, bool gone);
 /* Ahead of a change. Refuses, unless all so far is saved and there is room for more. */

@@ -19,9 +19,7 @@ void objects_sync(bool vanished);
 /* Frees a record, in the state too. */
 void objects_drop(struct record *record);
 
-/* Syncs and saves. If that fails, it takes the task's changes back, and says whether it could. */
-int objects_commit(struct error *error);
-/* For changes that nobody asked for. A failure to save is logged, and saving is tried again. */
-void objects_commit_found(bool vanished);
+/* Lends the task's changes so far, or NULL: a list of {kind, before?, after?}, with specs. */
+json_t *objects_changes(void);
 /* The changes so far will not be taken back. */
 void objects_keep_changes(void);

@@ -6,18 +6,18 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "target/methods/vhost_serial.h"
+#include "target/objects/commit.h"
 #include "target/objects/guard.h"
 #include "target/objects/restore.h"
 #include "target/objects/save.h"
 #include "target/objects/sync.h"
 #include "target/rpc/monitor.h"
 #include "target/rpc/task.h"
+#include "target/rpc/wait.h"
 #include "target/spdk/adapter.h"
 
 #define CLAIM_POLL_NS (20 * NS_PER_MS)
 #define LOGGED_TEXT_BYTES_MAX 256
-
-uint64_t call_timeout_ns = CALL_TIMEOUT_S_DEFAULT * NS_PER_S;
 
 /* Shared by a client's thread and its task, under the control lock. */
 struct call {

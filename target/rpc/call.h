@@ -5,11 +5,6 @@
 
 #include "target/rpc/method.h"
 
-#define CALL_TIMEOUT_S_DEFAULT 20
-
-/* How long one wait for a device may last, before the caller is told. Set before any thread. */
-extern uint64_t call_timeout_ns;
-
 /* With the control lock, outside a task. A change is saved before this returns. */
 json_t *call_for_client(const char *method, json_t *params, struct ucred caller,
                         struct error *error);

@@ -3,13 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/control.h"
 #include "base/log.h"
-#include "target/objects/sync.h"
 
 struct rpc_method *rpc_methods;
-static bool waits_ended;
 
 void rpc_register(struct rpc_method *method)
 {
@@ -52,28 +48,6 @@ json_t *rpc_call(const char *name, json_t *params, struct error *error)
     }
     error_format(error, -ENOMEM, "the result could not be built");
     return method->handler(params, error);
-}
-
-bool rpc_wait_for_change(uint64_t deadline_ns)
-{
-    if (waits_ended || clock_ns() >= deadline_ns)
-        return false;
-    if (control_task && control_task->claim_count) {
-        objects_sync(false);
-        control_drop_claims();
-    }
-    control_wait_until(deadline_ns);
-    return true;
-}
-
-void rpc_end_waits(void)
-{
-    store_relaxed(&waits_ended, true);
-}
-
-bool rpc_waits_have_ended(void)
-{
-    return load_relaxed(&waits_ended);
 }
 
 int rpc_error_code(const struct error *error)

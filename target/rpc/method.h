@@ -75,14 +75,6 @@ void rpc_register(struct rpc_method *method);
 const struct rpc_method *rpc_find(const char *name);
 /* With the control lock. */
 json_t *rpc_call(const char *name, json_t *params, struct error *error);
-/*
- * For a handler that waits. Gives up the lock meanwhile, and its claims for good. False at the
- * deadline or at shutdown.
- */
-bool rpc_wait_for_change(uint64_t deadline_ns);
-void rpc_end_waits(void);
-/* Any thread. */
-bool rpc_waits_have_ended(void);
 
 /* Any thread. The code and the text that a client is given. */
 int rpc_error_code(const struct error *error);

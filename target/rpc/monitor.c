@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "target/rpc/wait.h"
 
 /* Time for a thread that waits for the control lock to wake, since a mutex is not fair. */
 #define REST_MIN_NS (100 * NS_PER_US)

@@ -13,6 +13,7 @@
 #include "target/rpc/client.h"
 #include "target/rpc/monitor.h"
 #include "target/rpc/request.h"
+#include "target/rpc/wait.h"
 
 #define CLIENTS_MAX 256
 #define STACK_BYTES MIB

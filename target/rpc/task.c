@@ -6,6 +6,8 @@
 #include "base/clock.h"
 #include "base/reactor.h"
 
+uint64_t call_timeout_ns = CALL_TIMEOUT_S_DEFAULT * NS_PER_S;
+
 #define STACK_BYTES MIB
 
 struct task {

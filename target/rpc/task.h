@@ -7,6 +7,10 @@
 #include "base/control.h"
 
 #define TASKS_MAX 1024
+#define CALL_TIMEOUT_S_DEFAULT 20
+
+/* How long one wait for a device may last, before the caller is told. Set before any thread. */
+extern uint64_t call_timeout_ns;
 
 /*
  * `function` runs with the control lock. Returns 0 once it has ended, or -ETIMEDOUT, with what it

@@ -19,7 +19,7 @@
     "SPDK's other flags are accepted, and logged as ignored.\n"
 
 enum {
-    SPDK_FLAG_IGNORED = 512, /* above the values of target/flags.c */
+    SPDK_FLAG_IGNORED = 512, /* above the values of target/command_line.c */
     SPDK_FLAG_IDENTITY,
     SPDK_FLAG_LCORES,
     SPDK_FLAG_SILENCE,

@@ -9,7 +9,8 @@
 #include "base/log.h"
 #include "bdev/lvol.h"
 #include "target/objects/record.h"
-#include "target/rpc/call.h"
+#include "target/rpc/method.h"
+#include "target/rpc/task.h"
 #include "target/usage/account.h"
 #include "vhost/blk/blk.h"
 

@@ -10,6 +10,7 @@
 
 #include "bdev/backends/memory.h"
 #include "vhost/blk/blk.h"
+#include "vhost/ring/life_cycle.h"
 #include "vhost/ring/poller.h"
 #include "vhost/scsi/virtio/controller.h"
 

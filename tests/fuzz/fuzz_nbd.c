@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "target/nbd/connection.h"
+#include "target/nbd/export.h"
 #include "tests/fuzz/support/drive.h"
 #include "tests/fuzz/support/fuzz.h"
 

@@ -9,6 +9,7 @@
 #include "base/control.h"
 #include "base/crc32c.h"
 #include "target/objects/restore.h"
+#include "target/objects/retrier.h"
 #include "target/objects/save.h"
 #include "tests/fuzz/support/json.h"
 #include "tests/fuzz/support/methods.h"
@@ -51,7 +52,7 @@ void fuzz_one(struct input *input)
 
     int rc = state_load(folder, &error);
     CHECK(rc == 1 || strstr(error.text, "is refused"));
-    /* restore_start() would add a thread. Whatever is still missing says why. */
+    /* retrier_start() would add a thread. Whatever is still missing says why. */
     restore_pass();
     restore_pass();
     missing_foreach (record)

@@ -17,6 +17,8 @@ FOLDERS = ("base", "nvme", "bdev", "vhost", "target", "lib", "perf", "scripts")
         ("bdev/core/io.c", "bdev/backends/memory.h", "bdev/core/ may include only"),
         ("vhost/ring/queue.c", "vhost/session/session.h", "vhost/ring/ may include only"),
         ("bdev/core/splitter.c", "bdev/core/io.h", "in a circle"),
+        ("vhost/session/holder.c", "vhost/session/session.h", "in a circle"),
+        ("target/objects/sync.c", "target/objects/commit.h", "in a circle"),
         ("target/config.h", "target/startup.h", "in a circle"),
     ],
 )

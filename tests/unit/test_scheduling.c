@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/numa.h"
 #include "bdev/backends/memory.h"
+#include "vhost/ring/life_cycle.h"
 #include "vhost/ring/placement.h"
 #include "vhost/ring/poller.h"
 

@@ -1,7 +1,5 @@
 #include "vhost/scsi/barrier.h"
 
-#include "vhost/scsi/command.h"
-
 static void post(struct reactor *reactor, struct message *message, void (*run)(struct message *))
 {
     message->run = run;
@@ -145,7 +143,7 @@ static void open_lane(struct message *message)
     lane_watch(lane);
     while ((command = STAILQ_FIRST(&lane->blocked))) {
         STAILQ_REMOVE_HEAD(&lane->blocked, waiting);
-        scsi_admit(command);
+        command->step(command);
     }
     post(lane->disk->home, message, count_opened);
 }

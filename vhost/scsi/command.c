@@ -80,7 +80,8 @@ static bool is_preempted(struct scsi_command *command)
     return attention || conflicts;
 }
 
-void scsi_admit(struct scsi_command *command)
+/* Makes a decoded command active, checks it and runs it. */
+static void admit(struct scsi_command *command)
 {
     const struct scsi_operation *operation = command->operation;
     struct scsi_lun *lun = command->lun;
@@ -130,7 +131,7 @@ static ALWAYS_INLINE void decode_range(struct scsi_command *command, unsigned by
 
 static void admit_owner(struct scsi_barrier *barrier)
 {
-    scsi_admit(command_of_barrier(barrier));
+    admit(command_of_barrier(barrier));
 }
 
 static void end_owner(struct scsi_barrier *barrier)
@@ -167,9 +168,10 @@ static void route(struct scsi_command *command)
         };
         barrier_raise(&command->barrier);
     } else if (lane->barrier && barrier_covers(lane->barrier, command)) {
+        command->step = admit;
         STAILQ_INSERT_TAIL(&lane->blocked, command, waiting);
     } else {
-        scsi_admit(command);
+        admit(command);
     }
 }
 
@@ -182,7 +184,7 @@ static __attribute__((noinline)) void execute_fully(const struct scsi_target *ta
     if (command->lun)
         route(command);
     else if (target)
-        scsi_admit(command);
+        admit(command);
     else
         command->done(command);
 }

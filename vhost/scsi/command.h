@@ -35,9 +35,6 @@ bool scsi_supports(const struct scsi_lun *lun, const struct scsi_operation *oper
 /* Returns the index of the first CDB byte that has a reserved or unsupported bit set, or 0. */
 unsigned scsi_find_reserved_bits(const struct scsi_operation *operation, const uint8_t *cdb);
 
-/* Makes a decoded command active, checks it and runs it. */
-void scsi_admit(struct scsi_command *command);
-
 /* Each of these ends the command. */
 void scsi_end(struct scsi_command *command);
 void scsi_end_with(struct scsi_command *command, enum scsi_status status);

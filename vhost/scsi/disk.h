@@ -10,12 +10,6 @@
 #define UNMAP_BYTES_MAX (512 * MIB)
 #define UNMAP_RANGES_MAX 256
 
-enum scsi_access {
-    ACCESS_READ = 1,   /* conflicts with another's exclusive-access reservation */
-    ACCESS_WRITE = 2,  /* conflicts with any reservation of another's */
-    ACCESS_MODIFY = 4, /* changes blocks, so write protection applies */
-};
-
 enum scsi_role {
     ROLE_PLAIN,
     ROLE_AWAITED, /* a barrier waits for it to end */
@@ -44,7 +38,7 @@ struct scsi_lane {
     LIST_HEAD(, scsi_command) active;
     unsigned awaited;
     bool found, closed;                /* `closed` also for a barrier that only looks */
-    struct scsi_command_queue blocked; /* behind the barrier */
+    struct scsi_command_queue blocked; /* behind the barrier; each goes on with its `step` */
     struct scsi_disk *disk;
     struct message message;
     struct timer watch;

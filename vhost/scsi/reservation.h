@@ -5,6 +5,12 @@
 
 #define REGISTRANTS_MAX 64
 
+enum scsi_access {
+    ACCESS_READ = 1,   /* conflicts with another's exclusive-access reservation */
+    ACCESS_WRITE = 2,  /* conflicts with any reservation of another's */
+    ACCESS_MODIFY = 4, /* changes blocks, so write protection applies */
+};
+
 enum reservation_action {
     ACTION_REGISTER,
     ACTION_RESERVE,
@@ -58,3 +64,24 @@ static inline bool reservation_is_held_by(const struct reservations *state, int 
 
 /* The kinds of access, as enum scsi_access, that conflict for this initiator. */
 unsigned reservations_deny(const struct reservations *state, const char *initiator);
+/* Returns the initiator's index among the registrants, or -1. */
+int reservations_find(const struct reservations *state, const char *initiator);
+
+/* Beside these, a change can result in an enum scsi_sense. */
+enum {
+    CHANGE_ACCEPTED = 0,
+    CHANGE_CONFLICT = -1,
+    CHANGE_BAD_TYPE = -2,
+    CHANGE_BAD_KEY = -3
+};
+
+struct reservation_change {
+    enum reservation_action action;
+    unsigned type; /* with the scope, which must be 0, in its high bits */
+    uint64_t key, action_key;
+    const char *initiator;
+    int self; /* the initiator's index, or -1 */
+};
+
+/* Applies a change, and returns one of those results. After a refusal, `state` is to be dropped. */
+int reservations_change(struct reservations *state, const struct reservation_change *change);

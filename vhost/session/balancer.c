@@ -6,6 +6,7 @@
 #include "base/control.h"
 #include "base/log.h"
 #include "vhost/ring/placement.h"
+#include "vhost/session/controller.h"
 
 #define LOCK_WAIT_NS NS_PER_S
 #define ASKED_DRAIN_NS (2 * NS_PER_S)

@@ -12,6 +12,7 @@
 #include "base/cpumask.h"
 #include "base/lcores.h"
 #include "base/log.h"
+#include "vhost/ring/life_cycle.h"
 #include "vhost/ring/placement.h"
 #include "vhost/ring/poller.h"
 #include "vhost/session/admission.h"
@@ -112,11 +113,6 @@ struct vhost_controller *vhost_controller_find(const char *name, struct error *e
     fail_for(error, -ENODEV, "not_found", "controller", name,
              "there is no controller '%.140s'; vhost_get_controllers lists them", name);
     return NULL;
-}
-
-uint64_t vhost_controller_reactors(const struct vhost_controller *controller)
-{
-    return placement_near(controller->reactor_mask, load_relaxed(&controller->numa_nodes));
 }
 
 void vhost_controller_cpus(const struct vhost_controller *controller, cpu_set_t *cpus)

@@ -1,7 +1,8 @@
 #include "vhost/session/cut_off.h"
 
+#include "vhost/ring/life_cycle.h"
 #include "vhost/ring/poller.h"
-#include "vhost/session/session.h"
+#include "vhost/session/state.h"
 
 struct question {
     struct vhost_queue *queue;

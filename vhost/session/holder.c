@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "vhost/session/holder_file.h"
-#include "vhost/session/session.h"
+#include "vhost/session/state.h"
 
 /* A VM must get its disk even while the state folder hangs. */
 #define SAVE_WAIT_NS NS_PER_S
@@ -174,16 +174,6 @@ int holder_claim(struct vhost_session *session, bool starts_queue, struct error 
     return 0;
 }
 
-static void start_successor(struct vhost_controller *controller)
-{
-    struct vhost_session *session;
-    struct error error;
-
-    TAILQ_FOREACH (session, &controller->sessions, link)
-        if (session->awaits_disk && holder_claim(session, true, &error) == 0)
-            session_start_queues(session);
-}
-
 void holder_hand_over(struct vhost_session *session)
 {
     store_relaxed(&session->awaits_disk, false);
@@ -194,23 +184,23 @@ void holder_hand_over(struct vhost_session *session)
     save_and_unlock();
 }
 
-void holder_release(struct vhost_session *session)
+bool holder_release(struct vhost_session *session)
 {
     struct hold *hold = session->hold;
 
     store_relaxed(&session->awaits_disk, false);
     session->hold = NULL;
     if (!hold)
-        return;
+        return false;
     pthread_mutex_lock(&lock);
     if (load_relaxed(&session->controller->closing)) {
         hold->session = NULL;
         pthread_mutex_unlock(&lock);
-        return;
+        return false;
     }
     drop(hold);
     save_and_unlock();
-    start_successor(session->controller);
+    return true;
 }
 
 unsigned holders_absent(const char *name, pid_t pids[CONTROLLER_SESSIONS_MAX])

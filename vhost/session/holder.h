@@ -11,19 +11,9 @@
  */
 #pragma once
 
-#include "base/process.h"
-#include "vhost/session/controller.h"
+#include "vhost/session/device.h"
 
 struct vhost_session;
-
-struct hold {
-    char name[NAME_BYTES];
-    uuid_t disk; /* as in struct vhost_controller */
-    struct process_id process;
-    bool writes;
-    struct vhost_session *session; /* NULL: absent */
-    TAILQ_ENTRY(hold) link;
-};
 
 /* Loads the holds that `folder` has, and keeps them there from now on. */
 int holders_open(const char *folder, struct error *error);
@@ -41,8 +31,11 @@ int holder_claim(struct vhost_session *session, bool starts_queue, struct error 
  * that is waiting already does not: a destination starts only after its source has stopped.
  */
 void holder_hand_over(struct vhost_session *session);
-/* Ends the hold of a session whose I/O has ended. The hold stays if the daemon is stopping. */
-void holder_release(struct vhost_session *session);
+/*
+ * Ends the hold of a session whose I/O has ended, and returns whether one that waits may now claim
+ * the disk. The hold stays if the daemon is stopping.
+ */
+bool holder_release(struct vhost_session *session);
 
 /* Fills in the absent holders of a name, and returns how many there are. */
 unsigned holders_absent(const char *name, pid_t pids[CONTROLLER_SESSIONS_MAX]);

@@ -4,7 +4,19 @@
  */
 #pragma once
 
-#include "vhost/session/holder.h"
+#include <uuid/uuid.h>
+
+#include "base/name.h"
+#include "base/process.h"
+
+struct hold {
+    char name[NAME_BYTES];
+    uuid_t disk; /* as in struct vhost_controller */
+    struct process_id process;
+    bool writes;
+    struct vhost_session *session; /* NULL: absent */
+    TAILQ_ENTRY(hold) link;
+};
 
 TAILQ_HEAD(hold_list, hold);
 

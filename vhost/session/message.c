@@ -7,6 +7,8 @@
 #include "base/log.h"
 #include "vhost/session/admission.h"
 #include "vhost/session/holder.h"
+#include "vhost/session/iommu.h"
+#include "vhost/session/iommu_ring.h"
 #include "vhost/transport/transport.h"
 
 #define LOG_BYTES_MAX (8 * GIB) /* for 48 bits of address */

@@ -3,6 +3,7 @@
 
 #include "vhost/ring/protocol.h"
 #include "vhost/session/admission.h"
+#include "vhost/session/controller.h"
 #include "vhost/transport/transport.h"
 
 int vhost_controller_offer_migration(struct vhost_controller *controller, bool offered,

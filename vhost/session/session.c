@@ -3,10 +3,12 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "vhost/ring/life_cycle.h"
 #include "vhost/ring/placement.h"
 #include "vhost/ring/poll_set.h"
 #include "vhost/session/cut_off.h"
 #include "vhost/session/holder.h"
+#include "vhost/session/iommu_ring.h"
 
 /* In all of a session's running rings. A ring may cost us 40 bytes for each. */
 #define SESSION_ENTRIES_MAX (512 * 1024)
@@ -31,34 +33,13 @@ static void *find_record(const struct vhost_session *session, unsigned index)
     return record;
 }
 
-static bool is_enabled(const struct vhost_session *session, const struct session_queue *queue)
-{
-    return queue->enabled || !(session->features & FEATURE_PROTOCOL);
-}
-
 /* QEMU sets up all the queues that the guest uses, and then enables them one by one. */
 static bool awaits_enabling(const struct vhost_session *session)
 {
     for (unsigned i = 0; i < session->queue_count; i++)
-        if (session->queues[i].started && !is_enabled(session, &session->queues[i]))
+        if (session->queues[i].started && !session_queue_is_enabled(session, &session->queues[i]))
             return true;
     return false;
-}
-
-/* QEMU asks for a log even where none was offered, to measure the rate of dirtying. */
-static bool is_logging(const struct vhost_session *session)
-{
-    return session->features & session->controller->features & FEATURE_LOG_ALL;
-}
-
-bool session_may_start(const struct vhost_session *session, unsigned index)
-{
-    const struct session_queue *queue = &session->queues[index];
-
-    return queue->started && is_enabled(session, queue) && queue->has_addresses && !queue->broken &&
-           !session->awaits_disk && session->memory.count &&
-           (!is_logging(session) || session->log.bits) &&
-           !load_relaxed(&session->controller->closing);
 }
 
 static int run_queue(struct vhost_session *session, unsigned index,
@@ -80,7 +61,7 @@ static int run_queue(struct vhost_session *session, unsigned index,
         .controller_name = controller->name,
         .index = index,
         .record_mapping = session->inflight.mapping,
-        .log = is_logging(session) ? &session->log : NULL,
+        .log = session_is_logging(session) ? &session->log : NULL,
         .coalescing = &controller->coalescing,
         .hold = controller->hold,
         .guest_runs = &session->guest_runs,
@@ -234,12 +215,23 @@ void session_open(struct vhost_session *session)
     TAILQ_INSERT_TAIL(&session->controller->sessions, session, link);
 }
 
+static void start_successor(struct vhost_controller *controller)
+{
+    struct vhost_session *session;
+    struct error error;
+
+    TAILQ_FOREACH (session, &controller->sessions, link)
+        if (session->awaits_disk && holder_claim(session, true, &error) == 0)
+            session_start_queues(session);
+}
+
 void session_close(struct vhost_session *session)
 {
     session_reset(session);
     for (unsigned i = 0; i < session->queue_count; i++)
         close_fd(&session->queues[i].call_fd);
-    holder_release(session);
+    if (holder_release(session))
+        start_successor(session->controller);
     free(session->iommu.table);
     mapping_free(session->inflight.mapping);
     mapping_free(session->log.mapping);
@@ -316,7 +308,7 @@ static void note_stopped_device(struct vhost_session *session)
             return;
     iommu_flush(&session->iommu);
     store_relaxed(&session->guest_runs, true);
-    if (is_logging(session) || session->awaits_disk)
+    if (session_is_logging(session) || session->awaits_disk)
         holder_hand_over(session);
 }
 

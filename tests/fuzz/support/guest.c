@@ -5,6 +5,7 @@
 
 #include "tests/fuzz/support/drive.h"
 #include "tests/fuzz/support/driver.h"
+#include "vhost/ring/life_cycle.h"
 
 /* Guest memory: the drivers' areas, one long table, then data, which runs into a second region. */
 #define LONG_ENTRIES 8200

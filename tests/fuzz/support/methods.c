@@ -14,6 +14,7 @@
 #include "target/methods/bdev_nvme.h"
 #include "target/methods/kinds.h"
 #include "target/objects/save.h"
+#include "target/rpc/wait.h"
 #include "tests/fuzz/support/fuzz.h"
 #include "vhost/session/balancer.h"
 

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "vhost/session/admission.h"
+#include "vhost/session/iommu.h"
 #include "vhost/session/message.h"
 #include "vhost/transport/own/wire.h"
 

@@ -1,11 +1,7 @@
-/*
- * What follows from the records of stores that are missing, or that the configuration file is yet
- * to open. A record holds a store to its bdev. Until that store is open, nothing else may take its
- * UUID, its name or its bdev.
- */
+#include "target/objects/store_record.h"
+
 #include <string.h>
 
-#include "target/methods/bdev_lvol.h"
 #include "target/objects/record.h"
 
 /* Release 0.1.0 saved no UUID. Such a record opens whatever it finds, and holds nothing. */

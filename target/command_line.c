@@ -1,4 +1,4 @@
-#include "target/flags.h"
+#include "target/command_line.h"
 
 #include <getopt.h>
 #include <stdio.h>
