@@ -1,7 +1,7 @@
 ---
 namespace: ringway
 name: fleet
-version: 0.1.0
+version: 0.2.0
 description: Deploys and upgrades Ringway, a vhost-user storage target, and defines its VMs
 readme: README.md
 authors:
