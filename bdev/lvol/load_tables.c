@@ -17,7 +17,10 @@ struct loader {
     struct lvol_parts impossible; /* those beyond a cluster's end */
     int64_t memory;               /* it stops once this is below 0 */
     uint32_t lacking_slot;        /* partial clusters whose slot has not been seen */
-    bool lost[LVOL_AREAS];        /* a sector of that table, with its copy */
+    uint32_t slot_count;          /* that may be used */
+    uint32_t *free_slots_end;     /* where the next free one is to be linked in */
+    uint32_t prefetched_layer;
+    bool lost[LVOL_AREAS]; /* a sector of that table, with its copy */
     struct lookup {
         uint32_t id;
         struct lvol *lvol; /* NULL if that layer was deleted */
@@ -223,9 +226,16 @@ static const struct lvol_sector *recover(struct loader *loader, uint32_t number,
     return found;
 }
 
-/* Neighbouring clusters are often of many volumes, so each look-up would wait for memory. */
-static void prefetch_entry(struct loader *loader, struct lvol_owner owner)
+/*
+ * Neighbouring clusters are often of many volumes, so each look-up would wait for memory. Those of
+ * one volume were allocated as a run, and their entries lie together.
+ */
+static inline void prefetch_entry(struct loader *loader, struct lvol_owner owner)
 {
+    if (owner.layer == loader->prefetched_layer)
+        return;
+    loader->prefetched_layer = owner.layer;
+
     const struct lvol *lvol = find_layer(loader, owner.layer);
     uint32_t index = owner.index & ~LVOL_OWNER_PARTIAL;
     const uint32_t *leaf = lvol_map_leaf(lvol_map_of(lvol), index / LVOL_LEAF_ENTRIES);
@@ -263,6 +273,21 @@ static void load_slots(struct loader *loader, uint32_t number, const struct lvol
     }
 }
 
+/* Lists a sector's empty slots as free, while they are in the cache. The lowest is taken first. */
+static void list_free_slots(struct loader *loader, uint32_t number)
+{
+    struct lvol_store *store = loader->store;
+    uint32_t first = number * LVOL_SECTOR_SLOTS;
+
+    for (uint32_t slot = first; slot < MIN(first + LVOL_SECTOR_SLOTS, loader->slot_count); slot++) {
+        if (store->slots[slot].stored)
+            continue;
+        *loader->free_slots_end = slot;
+        loader->free_slots_end = &store->slots[slot].next_free;
+        counter_add(&store->free_slots, 1);
+    }
+}
+
 static bool load_sector(void *context, uint32_t number, struct lvol_sector *read)
 {
     struct loader *loader = context;
@@ -270,10 +295,12 @@ static bool load_sector(void *context, uint32_t number, struct lvol_sector *read
 
     if (!read || !lvol_sector_is_whole(read, loader->store->super.uuid, loader->table, number))
         sector = recover(loader, number, read);
-    if (loader->table == LVOL_OWNERS)
+    if (loader->table == LVOL_OWNERS) {
         load_owners(loader, number, sector);
-    else
+    } else {
         load_slots(loader, number, sector);
+        list_free_slots(loader, number);
+    }
     return loader->memory >= 0;
 }
 
@@ -379,6 +406,8 @@ int lvol_load_tables(struct lvol_store *store, struct lvol_findings *findings, u
 
     loader->store = store;
     loader->findings = findings;
+    loader->slot_count = slots;
+    loader->free_slots_end = &store->first_free_slot;
     loader->memory = (int64_t)MIN(memory, INT64_MAX);
     loader->impossible = lvol_parts_range(BIT(store->layout.shift - store->part_shift), LVOL_PARTS);
 
@@ -395,9 +424,6 @@ int lvol_load_tables(struct lvol_store *store, struct lvol_findings *findings, u
     int rc = loader->memory < 0 ? -ENOMEM : 0;
     if (rc == 0) {
         disown_slotless(loader);
-        while (slots-- > 0)
-            if (!store->slots[slots].stored)
-                lvol_release_slot(store, slots);
         rc = lvol_replay(store, findings, apply_intent, loader);
     }
     if (rc == 0) {

@@ -4,6 +4,7 @@
 #include "bdev/lvol/internal.h"
 
 #define WINDOWS 4
+#define AHEAD 4 /* sectors */
 #define WINDOW_SECTORS (LVOL_BUFFER_BYTES / WINDOWS / LVOL_SECTOR)
 
 struct window {
@@ -40,6 +41,9 @@ static bool visit_window(struct lvol_store *store, struct window *window, lvol_v
     for (uint32_t i = 0; i < window->count; i++) {
         uint64_t at = (uint64_t)i * LVOL_SECTOR;
 
+        /* The drive has put it into memory, past every cache. */
+        for (size_t line = 0; i + AHEAD < window->count && line < LVOL_SECTOR; line += CACHE_LINE)
+            prefetch_read((char *)&window->sectors[i + AHEAD] + line);
         if (failed && at % block == 0)
             readable = bdev_io_wait(store->base, BDEV_READ, 0, window->offset + at, block,
                                     &window->sectors[i]) == 0;
