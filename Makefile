@@ -129,6 +129,13 @@ test: ## Run the C unit tests and pytest, with real guests and sanitizers
 	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
 	$(VENV)/bin/pytest --numprocesses $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
 
+.PHONY: test-tsan
+test-tsan: ## Run the same tests with ThreadSanitizer in place of AddressSanitizer
+	@scripts/install-packages build guest test
+	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
+	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/tsan CFLAGS='$(SANITIZE_THREADS)' test-programs
+	RINGWAY_SANITIZER=tsan $(VENV)/bin/pytest --numprocesses $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
+
 FUZZ_SECONDS ?= 600
 FUZZ_CFLAGS ?= $(SANITIZE) -fsanitize=fuzzer-no-link
 FUZZERS := $(patsubst tests/fuzz/%.c,$(BUILD)/%,$(wildcard tests/fuzz/fuzz_*.c))

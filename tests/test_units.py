@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.daemon import BUILD, ROOT, SANITIZER_ENV, built
+from support.daemon import BUILD, ROOT, SANITIZER_ENV, SANITIZER, built
 
 NAMES = sorted(source.stem for source in (ROOT / "tests" / "unit").glob("test_*.c"))
 
@@ -13,7 +13,7 @@ NAMES = sorted(source.stem for source in (ROOT / "tests" / "unit").glob("test_*.
 @pytest.mark.parametrize("name", NAMES)
 def test_unit(name, tmp_path):
     run = subprocess.run(
-        [built(BUILD / "asan" / "unit" / name)],
+        [built(BUILD / SANITIZER / "unit" / name)],
         cwd=tmp_path,
         env=os.environ | SANITIZER_ENV,
         stdout=subprocess.PIPE,

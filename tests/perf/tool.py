@@ -6,7 +6,7 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
-from support.daemon import BUILD, SANITIZER_ENV, SANITIZER_REPORT, built
+from support.daemon import BUILD, SANITIZER_ENV, SANITIZER_REPORT, SANITIZER, built
 from support.waiting import DEADLINE
 
 MIB = 1 << 20
@@ -42,7 +42,7 @@ class Perf:
 
 @contextmanager
 def started(*args):
-    command = [str(word) for word in (built(BUILD / "asan" / "ringway-perf"), *args)]
+    command = [str(word) for word in (built(BUILD / SANITIZER / "ringway-perf"), *args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, env=os.environ | SANITIZER_ENV, **pipes) as process:
         try:

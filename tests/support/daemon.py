@@ -14,7 +14,9 @@ from support.waiting import DEADLINE, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
-SANITIZED = BUILD / "asan" / "ringwayd-test"
+# "tsan" under `make test-tsan`.
+SANITIZER = os.environ.get("RINGWAY_SANITIZER", "asan")
+SANITIZED = BUILD / SANITIZER / "ringwayd-test"
 THREAD_SANITIZED = BUILD / "tsan" / "ringwayd-test"
 RELEASE = BUILD / "ringwayd"
 # The last release's, which `make test-upgrade` builds.
