@@ -91,15 +91,30 @@ def deb():
 
 
 @pytest.fixture(scope="session")
-def bare_fleet(deb):
-    image = image_for(deb)
+def released_deb():
+    """None if the checkout lacks the released commit."""
+    return next(BUILD.glob("released-package/build/deb/ringway_*.deb"), None)
+
+
+@pytest.fixture(scope="session")
+def image(deb, released_deb):
+    return image_for(*filter(None, [deb, released_deb]))
+
+
+@pytest.fixture(scope="session")
+def hosts_folder():
+    """Short enough for the paths of ssh's sockets."""
+    with tempfile.TemporaryDirectory(prefix="fleet-", dir="/tmp") as path:
+        yield Path(path)
+
+
+@pytest.fixture(scope="session")
+def bare_fleet(deb, image, hosts_folder):
     with ExitStack() as stack:
-        # Short enough for the paths of ssh's sockets.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fleet-", dir="/tmp")))
-        hosts = [stack.enter_context(closing(Host(name, image, folder))) for name in "ab"]
+        hosts = [stack.enter_context(closing(Host(name, image, hosts_folder))) for name in "ab"]
         for host in hosts:
             host.wait_until_booted()
-        yield Fleet(*hosts, deb, folder)
+        yield Fleet(*hosts, deb, hosts_folder)
 
 
 @pytest.fixture(scope="session")

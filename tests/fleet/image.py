@@ -1,6 +1,6 @@
 """The disk image of a Debian host with systemd, sshd and libvirt, but without Ringway.
 
-It reaches no mirror. So it has what the .deb depends on, and a repository of what the role may add.
+It reaches no mirror. So it has what each .deb depends on, and a repository of the role's additions.
 """
 
 import hashlib
@@ -43,9 +43,9 @@ WantedBy=multi-user.target
 }
 
 
-def image_for(deb):
+def image_for(*debs):
     """Returns a folder with `disk`, the ssh key `key` and `known_hosts`. It is made once."""
-    depends = host.run("dpkg-deb", "--field", deb, "Depends").decode().strip()
+    depends = ", ".join(host.run("dpkg-deb", "--field", deb, "Depends").decode().strip() for deb in debs)
     packages = re.findall(
         r"^\w\S*", (ROOT / "scripts/packages/fleetroot").read_text(), re.MULTILINE
     )
