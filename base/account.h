@@ -1,4 +1,7 @@
-/* The host's users and groups, by name or by number. With the control lock, or before threads. */
+/*
+ * Finds the host's users and groups, by name or by number. Once there are threads, the caller holds
+ * the control lock.
+ */
 #pragma once
 
 #include <sys/types.h>

@@ -3,7 +3,9 @@
 
 #include <stdint.h>
 
-/* The least that the host, each cgroup and the process's own limits leave, or UINT64_MAX. */
+/*
+ * Returns the least that the host, each cgroup and the process's own limits leave, or UINT64_MAX.
+ */
 uint64_t available_memory_bytes(void);
-/* The first two alone, with /proc and /sys under `root`. */
+/* Does the same for the host and the cgroups alone, with /proc and /sys under `root`. */
 uint64_t available_memory_under(const char *root);

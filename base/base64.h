@@ -1,4 +1,4 @@
-/* Base64 (RFC 4648), with padding and no line breaks. Any thread. */
+/* Base64 (RFC 4648), with padding and no line breaks. Any thread may use this. */
 #pragma once
 
 #include <sys/types.h>

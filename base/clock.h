@@ -1,4 +1,4 @@
-/* A monotonic clock that is cheap to read. Any thread, after clock_init(). */
+/* A monotonic clock that is cheap to read. Any thread may use it after clock_init(). */
 #pragma once
 
 #include <time.h>

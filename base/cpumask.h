@@ -1,4 +1,4 @@
-/* Sets of CPUs as operators write them: "0x3", "3", "[0,1]" or "[2-5]". Any thread. */
+/* Sets of CPUs as operators write them: "0x3", "3", "[0,1]" or "[2-5]". Any thread may use this. */
 #pragma once
 
 #include <sched.h>
@@ -9,5 +9,5 @@
 
 /* Refuses an empty set. */
 int cpumask_parse(const char *text, cpu_set_t *cpus, struct error *error);
-/* In hexadecimal, such as "0xe". */
+/* Writes the set in hexadecimal, such as "0xe", and returns `text`. */
 const char *cpumask_format(const cpu_set_t *cpus, char text[CPUMASK_TEXT_BYTES]);

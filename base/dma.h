@@ -1,6 +1,6 @@
 /*
  * The registry of memory that devices transfer to and from: the daemon's own, and its guests'.
- * Any thread but a reactor, unless a function says otherwise.
+ * Reactors must not call these functions, unless a function says otherwise.
  *
  * Nothing is mapped, and so nothing is pinned, unless a mapper is set. Then the daemon's own memory
  * is, and of its guests' only what dma_ask_to_pin() has named. An IOMMU holds on to pages, while
@@ -12,14 +12,14 @@
 #include "base/dma_table.h"
 #include "base/error.h"
 
-/* Zeroed and page-aligned. NULL when there is none. */
+/* Returns zeroed, page-aligned memory, or NULL when there is none. */
 void *dma_alloc(size_t bytes);
 void dma_free(void *memory, size_t bytes);
 
 /*
- * A guest's memory, which maps `fd` from `offset`. The descriptor stays the caller's. `owner` is
- * for messages, and may be NULL. This waits for no IOMMU and no reactor. With -1 for `fd` it is the
- * process's own memory, as from dma_alloc(), and is mapped at once.
+ * Registers a guest's memory, which maps `fd` from `offset`. The descriptor stays the caller's.
+ * `owner` is for messages, and may be NULL. This waits for no IOMMU and no reactor. With -1 for
+ * `fd` it is the process's own memory, as from dma_alloc(), and is mapped at once.
  */
 void dma_register(void *memory, size_t bytes, int fd, uint64_t offset, const char *owner);
 /* No request may still be using it. This waits only if it was asked to be pinned. */
@@ -33,8 +33,9 @@ void dma_unregister(void *memory);
 int dma_pinning_begin(struct error *error);
 void dma_pinning_end(void);
 /*
- * On a reactor, for a buffer of a request in flight. Has the region round it mapped, later. It may
- * be forgotten in favour of the reactor's next call, so ask again while there is no address.
+ * A reactor calls this for a buffer of a request in flight, to have the region round it mapped
+ * later. The reactor's next call may replace the request, so ask again while the buffer has no
+ * address.
  */
 void dma_ask_to_pin(const void *buffer);
 
@@ -42,5 +43,5 @@ void dma_ask_to_pin(const void *buffer);
 void dma_set_mapper(const struct dma_mapper *mapper);
 /* Maps all that is from dma_alloc(), and gives guests' memory that failed another chance. */
 int dma_map_all(struct error *error);
-/* The device address of a whole block from dma_alloc(). */
+/* Sets `address` to the device address of a whole block from dma_alloc(). */
 int dma_locate(const void *memory, uint64_t *address, struct error *error);

@@ -32,12 +32,15 @@ size_t dma_page_offset(const void *memory);
 uint64_t dma_window_span(const struct dma_window *window);
 uint64_t dma_window_address(const struct dma_window *window);
 
-/* Finds room for a window's pages, and maps nothing. NULL when there is none. */
+/* Finds room for a window's pages, and maps nothing. It returns NULL when there is none. */
 struct dma_extent *dma_extent_reserve(const struct dma_mapper *mapper,
                                       const struct dma_window *window);
 void dma_extent_free(struct dma_extent *extent);
 
-/* Reactors learn of these in dma_table_publish(). Closing returns an extent that is left unused. */
+/*
+ * These give a window an extent, or take it away. Reactors learn of that in dma_table_publish().
+ * Closing returns the extent if no other window uses it.
+ */
 void dma_window_open(struct dma_window *window, struct dma_extent *extent);
 struct dma_extent *dma_window_close(struct dma_window *window);
 /* On return no reactor still sees the table from before. */

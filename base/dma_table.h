@@ -35,7 +35,10 @@ struct dma_table {
 
 extern const struct dma_table *dma_table;
 
-/* On a reactor. 0 unless all of the range lies in one mapped region. */
+/*
+ * Returns the device address of a range, or 0 unless all of it lies in one mapped region. It runs
+ * on a reactor.
+ */
 static ALWAYS_INLINE uint64_t dma_address(const void *memory, size_t bytes)
 {
     const struct dma_table *table = load_acquire(&dma_table);

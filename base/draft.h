@@ -8,7 +8,7 @@
 
 #define DRAFT_ENDING_BYTES 24
 
-/* What this process appends to a file's name: ".0123456789abcdef.new". */
+/* Returns what this process appends to a file's name: ".0123456789abcdef.new". */
 const char *draft_ending(void);
 /* Removes the drafts of the files whose names match a shell pattern. */
 int drafts_remove(const char *folder, const char *pattern);

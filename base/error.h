@@ -1,4 +1,4 @@
-/* The message that a failed control call hands to whoever asked for it. Any thread. */
+/* The message that a failed control call hands to whoever asked for it. Any thread may use this. */
 #pragma once
 
 #include "base/util.h"
@@ -36,7 +36,7 @@ bool error_is(const struct error *error, const char *reason);
         failure_;                                                                                  \
     })
 
-/* The negative errno of the call that has just failed. Never 0. */
+/* Returns the negative errno of the call that has just failed, and never 0. */
 static inline int last_errno(void)
 {
     int code = -errno;

@@ -1,6 +1,7 @@
 /*
- * What has happened lately, for those who follow it. Any thread but a reactor. Nothing here takes
- * the control lock, and posting waits for no reader: one that falls behind loses the oldest events.
+ * What has happened lately, for those who follow it. Reactors must not call these functions.
+ * Nothing here takes the control lock, and posting waits for no reader: one that falls behind loses
+ * the oldest events.
  */
 #pragma once
 
@@ -27,5 +28,5 @@ void events_post(const char *type, const char *kind, const char *name, const cha
  */
 unsigned events_read(uint64_t first, struct event_entry *entries, unsigned room,
                      uint64_t deadline_ns);
-/* The id that the next event will have. */
+/* Returns the id that the next event will have. */
 uint64_t events_next_id(void);

@@ -31,9 +31,11 @@ static inline void histogram_add(struct histogram *histogram, uint64_t value)
     counter_add(bucket, 1);
 }
 
-/* The smallest value that falls in `bucket`. */
+/* Returns the smallest value that falls in `bucket`. */
 uint64_t histogram_bucket_start(unsigned bucket);
 void histogram_merge(struct histogram *sum, const struct histogram *part);
 uint64_t histogram_count(const struct histogram *histogram);
-/* The middle of the bucket that holds the given percentile (0 to 100); 0 when it is empty. */
+/*
+ * Returns the middle of the bucket that holds the given percentile (0 to 100); 0 when it is empty.
+ */
 uint64_t histogram_percentile(const struct histogram *histogram, double percent);

@@ -1,4 +1,4 @@
-/* Scatter lists. Any thread. */
+/* Scatter lists. Any thread may use this. */
 #pragma once
 
 #include <sys/uio.h>

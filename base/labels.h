@@ -1,4 +1,7 @@
-/* Labels: the pairs of a key and a value by which an operator groups objects. Any thread. */
+/*
+ * Labels: the pairs of a key and a value by which an operator groups objects. Any thread may use
+ * this.
+ */
 #pragma once
 
 #include "base/error.h"
@@ -25,13 +28,16 @@ int label_parse(const char *text, struct label *label, struct error *error);
 
 /* Gives a key this value, or with NULL removes it. After -EINVAL the labels are as they were. */
 int labels_set(struct labels *labels, const char *key, const char *value, struct error *error);
-/* Whether the key is there. If so, `found` is filled. */
+/* Returns whether the key is there. If so, `found` is filled. */
 bool labels_find(const struct labels *labels, const char *key, struct label *found);
-/* Gives the label at `at`, which starts as 0, and moves that on. False at the end. */
+/* Gives the label at `at`, which starts as 0, and moves that on. It returns false at the end. */
 bool labels_next(const struct labels *labels, size_t *at, struct label *label);
-/* Whether `labels` has each of `some`, with the same value. */
+/* Returns whether `labels` has each of `some`, with the same value. */
 bool labels_include(const struct labels *labels, const struct labels *some);
-/* All but Ringway's own marks. */
+/* Returns a copy of the labels without Ringway's own marks. */
 struct labels labels_inherited(const struct labels *labels);
-/* For bytes from a drive. Only labels that pass this may be given to the functions above. */
+/*
+ * Checks bytes that were read from a drive. Only labels that pass may be given to the functions
+ * above.
+ */
 bool labels_are_valid(const struct labels *labels);

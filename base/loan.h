@@ -10,7 +10,10 @@
 
 #include "base/reactor.h"
 
-/* Off the reactors. Each returns when the reactor's own thread has stepped back, or taken over. */
+/*
+ * These run off the reactors. Each returns when the reactor's own thread has stepped back, or taken
+ * over.
+ */
 void reactor_loan_begin(struct reactor *reactor);
 void reactor_loan_end(struct reactor *reactor);
 

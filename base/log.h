@@ -1,5 +1,5 @@
 /*
- * The log, on standard error. Any thread.
+ * The log, on standard error. Any thread may use this.
  *
  * After log_start() a thread of its own does the writing, so that a full pipe cannot hold up a
  * reactor. Lines that find its buffer full are counted and dropped.
@@ -32,15 +32,19 @@ struct log_limit {
     uint32_t lines;
 };
 
+/*
+ * These start the writing thread, and stop it. A stop writes what is still buffered, for a second
+ * at most.
+ */
 void log_start(void);
-/* Writes what is still buffered, waiting a second at most. */
 void log_stop(void);
 
 /* Standard error gets the lines of the first `count` levels. At the start that is all of them. */
 void log_set_printed_levels(unsigned count);
 /*
- * Likewise for a copy to the system log, which starts at none. Lines that it has no room for are
- * dropped. One thread at a time. Returns a negative errno if it cannot make a socket.
+ * Sets the levels of the copy to the system log, which starts at none. Lines that it has no room
+ * for are dropped. One thread at a time may call it. It returns a negative errno if it cannot make
+ * a socket.
  */
 int log_set_syslog_levels(unsigned count);
 

@@ -1,9 +1,9 @@
 /*
- * Signals eventfds that others own. A plain write() blocks while the counter is full, and the
- * owner can both fill it and clear O_NONBLOCK, which would hang a reactor. The kernel's own
- * signal at the end of an asynchronous I/O never blocks, so a poll of /dev/null, which ends at
- * once, is submitted for each, many in one call. A socket may stand in for an eventfd, as user-mode
- * Linux has it. On one thread.
+ * Signals eventfds that others own. A plain write() blocks while the counter is full, and the owner
+ * can both fill it and clear O_NONBLOCK, which would hang a reactor. The kernel's own signal at the
+ * end of an asynchronous I/O never blocks, so a poll of /dev/null, which ends at once, is submitted
+ * for each, many in one call. A socket may stand in for an eventfd, as user-mode Linux has it. All
+ * of this runs on one thread.
  */
 #pragma once
 
@@ -23,6 +23,6 @@ struct signaller {
 void signaller_init(struct signaller *signaller);
 void signaller_free(struct signaller *signaller);
 
-/* `fd` must stay open until the flush. */
+/* Queues a signal, which signaller_flush() sends. `fd` must stay open until then. */
 void signaller_add(struct signaller *signaller, int fd);
 void signaller_flush(struct signaller *signaller);

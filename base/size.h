@@ -1,4 +1,4 @@
-/* Numbers and sizes, as they are typed on a command line. Any thread. */
+/* Numbers and sizes, as they are typed on a command line. Any thread may use this. */
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,4 @@
-/* The files of listening Unix sockets. Off the reactors. */
+/* The files of listening Unix sockets. All of this runs off the reactors. */
 #pragma once
 
 #include <sys/types.h>

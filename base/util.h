@@ -1,4 +1,4 @@
-/* Small things that every part uses. Any thread. */
+/* Small things that every part uses. Any thread may use this. */
 #pragma once
 
 #include <errno.h>
@@ -96,22 +96,25 @@ static inline uint64_t align_up(uint64_t n, uint64_t alignment)
     return align_down(n + alignment - 1, alignment);
 }
 
-/* Whether [offset, offset + length) lies in [0, size). Cannot overflow. */
+/* Returns whether [offset, offset + length) lies in [0, size). Cannot overflow. */
 static inline bool range_fits(uint64_t offset, uint64_t length, uint64_t size)
 {
     return offset <= size && length <= size - offset;
 }
 
-/* Zeroed, cache-aligned memory for a small object, to be passed to free(). Aborts without it. */
+/*
+ * Returns zeroed, cache-aligned memory for a small object, to be passed to free(). It aborts if
+ * there is none.
+ */
 void *must_alloc(size_t bytes) __attribute__((returns_nonnull, malloc));
 char *must_strdup(const char *text) __attribute__((returns_nonnull));
 
-/* Zeroed pages that cost nothing until they are touched. NULL when there are none. */
+/* Returns zeroed pages that cost nothing until they are touched, or NULL when there are none. */
 void *pages_alloc(size_t bytes);
 void pages_free(void *pages, size_t bytes);
 /*
- * The same, for one of many objects that reactors read. Each starts at another place in its page,
- * or the same field of all would compete for one set of the cache.
+ * Does the same for one of many objects that reactors read. Each starts at another place in its
+ * page, or the same field of all would compete for one set of the cache.
  */
 void *staggered_alloc(size_t bytes);
 void staggered_free(void *object, size_t bytes);

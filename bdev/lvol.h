@@ -82,10 +82,12 @@ int lvol_store_grow(struct lvol_store *store, struct error *error);
 struct lvol_store *lvol_store_on(const struct bdev *base);
 struct lvol_store *lvol_store_named(const char *name);
 struct lvol_store *lvol_store_with_uuid(const uuid_t uuid);
-/* Whether it has been changed, or a volume has had a user, since it was opened. */
+/* Returns whether it has been changed, or a volume has had a user, since it was opened. */
 bool lvol_store_was_used(const struct lvol_store *store);
 
-/* In clusters. `reserved` is promised to thick volumes, and is not part of `free`. */
+/*
+ * A store's space, in clusters. `reserved` is promised to thick volumes, and is not part of `free`.
+ */
 struct lvol_space {
     uint32_t total, free, reserved;
 };
@@ -160,20 +162,23 @@ int lvol_clone_source(struct lvol_store *store, struct bdev *source,
  * written: a snapshot in its store, or any other bdev. It may be under load.
  */
 int lvol_reparent(struct lvol *lvol, struct lvol *snapshot, struct error *error);
-/* With `same_image` it must have the samples of the present source, and serves the whole chain. */
+/*
+ * With `same_image`, `source` must have the samples of the present one, and then serves the whole
+ * chain.
+ */
 int lvol_reparent_to_source(struct lvol *lvol, struct bdev *source, bool same_image,
                             struct error *error);
 /* Offers a new bdev to volumes that wait for their source. It needs no claim, and does not wait. */
 void lvol_offer_source(const struct bdev *bdev);
 /* Tries all missing sources again, since a change may have freed one. It too needs no claim. */
 void lvol_retry_sources(void);
-/* The layer that stands for the volume's source, or NULL. */
+/* Returns the layer that stands for the volume's source, or NULL. */
 const struct lvol *lvol_external_layer(const struct lvol *lvol);
 /* Returns the state of the volume's source, or LVOL_SOURCE_GOOD if it has none. */
 enum lvol_source_state lvol_source_state(const struct lvol *lvol);
 /*
- * Without the control lock. Moves `index` on to the next clusters in which a read-only volume
- * differs from its nearest snapshot or its source, and returns how many they are, or 0.
+ * Moves `index` on to the next clusters in which a read-only volume differs from its nearest
+ * snapshot or its source, and returns how many they are, or 0. It runs without the control lock.
  */
 uint32_t lvol_next_changes(const struct lvol *lvol, uint32_t *index);
 
@@ -202,9 +207,12 @@ uint32_t lvol_allocated_clusters(const struct lvol *lvol);
 /* Returns what deleting it would add to the free space. For a snapshot, this walks its map. */
 uint32_t lvol_exclusive_clusters(const struct lvol *lvol);
 
-/* The nearest ancestor that has not been deleted, or NULL. */
+/* Returns the nearest ancestor that has not been deleted, or NULL. */
 struct lvol *lvol_origin(const struct lvol *lvol);
-/* The nearest ancestor that is not one of the volume's own snapshots, or NULL. It may be hidden. */
+/*
+ * Returns the nearest ancestor that is not one of the volume's own snapshots, or NULL. It may be
+ * hidden.
+ */
 const struct lvol *lvol_cloned_from(const struct lvol *lvol);
 /* Refuses a volume whose import has not finished. */
 int lvol_check_whole(const struct lvol *lvol, struct error *error);
@@ -233,13 +241,13 @@ static inline uint32_t lvol_block_size(const struct lvol_store *store,
     return record->block_shift ? BIT(record->block_shift) : store->super.block_size;
 }
 
-/* Whether the store keeps a cluster for each that the layer does not own yet. */
+/* Returns whether the store keeps a cluster for each that the layer does not own yet. */
 static inline bool lvol_record_keeps_space(const struct lvol_record *record)
 {
     return (record->flags & (LVOL_THICK | LVOL_READ_ONLY | LVOL_HIDDEN)) == LVOL_THICK;
 }
 
-/* Through all layers, hidden ones too, parents first. */
+/* Loops over all layers, hidden ones too, parents first. */
 #define lvol_foreach(store, layer)                                                                 \
     for (struct lvol **layer##_at = (store)->layers, *(layer);                                     \
          layer##_at && layer##_at != (store)->layers + (store)->catalog.record_count &&            \

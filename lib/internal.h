@@ -16,7 +16,7 @@ struct ringway_disk {
     } CACHE_ALIGNED reactors[];
 };
 
-/* This thread's last failure. */
+/* Returns this thread's last failure. */
 struct error *library_error(void);
 
 /* What libringway-config does in other ways. With the control lock, which `stop` may give up. */
@@ -25,7 +25,7 @@ extern struct library_hooks {
     void (*stop)(void);
 } library_hooks;
 
-/* The disks and channels that are open. With the control lock. */
+/* The disks and channels that are open. It runs with the control lock. */
 extern unsigned library_users;
 
 /* A call that may block. */
@@ -39,6 +39,6 @@ struct library_call {
  * that the threads that are started meanwhile never run the program's handlers.
  */
 void library_enter(struct library_call *call);
-/* Returns `rc`. */
+/* Undoes library_enter(), and returns `rc`. */
 int library_leave(struct library_call *call, int rc);
 int library_check_running(void);

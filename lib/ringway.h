@@ -23,11 +23,11 @@ extern "C" {
 struct ringway_disk;
 struct ringway_channel;
 
-/* Once in a process. `channels` is the most that will be open at one time. */
+/* Starts the library, once in a process. `channels` is the most that will be open at one time. */
 int ringway_start(unsigned channels);
 /* Closes all bdevs cleanly. It is refused while a channel or a disk is open. */
 int ringway_stop(void);
-/* The cause of this thread's last failure. It is good until the next one. */
+/* Returns the cause of this thread's last failure. The text is good until the next one. */
 const char *ringway_error(void);
 
 /*
@@ -41,9 +41,9 @@ int ringway_create(const char *name, const char *spec, bool read_only);
  */
 int ringway_configure(const char *path);
 
-/* By a bdev's name, alias or UUID. It may be opened many times, and used on any channels. */
+/* Opens a bdev by name, alias or UUID. It may be opened many times, and used on any channels. */
 int ringway_open(const char *name, struct ringway_disk **disk);
-/* ringway_poll() must have returned all of its requests. */
+/* Closes a disk. ringway_poll() must have returned all of its requests. */
 void ringway_close(struct ringway_disk *disk);
 
 struct ringway_geometry {
@@ -54,7 +54,10 @@ struct ringway_geometry {
 
 struct ringway_geometry ringway_geometry(const struct ringway_disk *disk);
 
-/* Zeroed pages that devices can reach directly, or NULL. Other memory works, but may be copied. */
+/*
+ * Returns zeroed pages that devices can reach directly, or NULL. Other memory works too, but may be
+ * copied.
+ */
 void *ringway_alloc(size_t bytes);
 void ringway_free(void *memory, size_t bytes);
 
@@ -90,8 +93,8 @@ struct ringway_completion {
 };
 
 /*
- * Queues a copy of the request, which the next ringway_poll() starts. Requests are not ordered.
- * -EAGAIN while `depth` of them have yet to be returned.
+ * Queues a copy of the request, which the next ringway_poll() starts. Requests are not ordered. It
+ * returns -EAGAIN while `depth` of them have yet to be returned.
  */
 int ringway_submit(struct ringway_channel *channel, const struct ringway_request *request);
 /* Starts what is queued, and returns up to `max` completions. It never waits for a device. */

@@ -17,7 +17,8 @@ struct blk_request {
     struct virtio_blk_outhdr header;
 } CACHE_ALIGNED;
 
-/* The requests of one queue, by slot. The statuses lie side by side, so that few lines come back.
+/*
+ * The requests of one queue, by slot. The statuses lie side by side, so that few lines come back.
  */
 struct blk_requests {
     struct blk_request *requests;

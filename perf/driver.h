@@ -1,6 +1,7 @@
 /*
  * The guest driver's I/O path: reaps completions from many queues, checks them, and submits a new
- * request in the place of each, unless --rate decides when. One thread. An error names the VM.
+ * request in the place of each, unless --rate decides when. It belongs to one thread. An error
+ * names the VM.
  */
 #pragma once
 

@@ -31,6 +31,6 @@ int pair_init(struct pair *pair, const struct run *run, unsigned disk, unsigned 
               struct error *error);
 void pair_destroy(struct pair *pair, unsigned reactor);
 
-/* On the reactor. */
+/* These run on the reactor. */
 void pair_fill(struct pair *pair);
 void pair_check_stalls(struct pair *pair);

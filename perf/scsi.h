@@ -54,7 +54,7 @@ static inline void scsi_prefetch(const struct scsi_requests *scsi, unsigned slot
     prefetch_write(&scsi->requests[slot].header);
 }
 
-/* All but the CDB. With no `data`, the chain has two segments. */
+/* Sets up all of a request but its CDB. With no `data`, the chain has two segments. */
 static ALWAYS_INLINE void scsi_frame(const struct scsi_requests *scsi, unsigned slot,
                                      const struct segment *data, uint64_t shift,
                                      struct chain *chain)

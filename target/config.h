@@ -9,8 +9,10 @@ struct config;
 struct config *config_read(const char *path, struct error *error);
 /* The calls whose method starts with `prefix`, a literal, will not be made. */
 void config_leave_out(struct config *config, const char *prefix);
-/* In a task. Makes the calls in order, and stops at the first that fails, unless a flag
- * says to go on. */
+/*
+ * Makes the calls in order, and stops at the first that fails, unless a flag says to go on. It runs
+ * in a task.
+ */
 int config_apply(struct config *config, struct error *error);
-/* Takes NULL. */
+/* Frees it, and accepts NULL. */
 void config_free(struct config *config);

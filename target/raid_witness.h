@@ -4,5 +4,8 @@
  */
 #pragma once
 
-/* For the main thread. The descriptor of the folder stays open until all arrays have stopped. */
+/*
+ * Starts keeping notes, from the main thread. The descriptor of the folder stays open until all
+ * arrays have stopped.
+ */
 void raid_witness_start(int folder_fd);

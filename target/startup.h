@@ -1,4 +1,7 @@
-/* The last step of the start, which --wait-for-rpc puts off. With the control lock. */
+/*
+ * The last step of the start, which --wait-for-rpc puts off. All of this runs with the control
+ * lock.
+ */
 #pragma once
 
 #include "target/config.h"

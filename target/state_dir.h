@@ -1,4 +1,4 @@
-/* The folder for what must outlive the daemon. For the main thread. */
+/* The folder for what must outlive the daemon. It is for the main thread. */
 #pragma once
 
 #include "base/error.h"

@@ -1,9 +1,12 @@
-/* The signals that stop the daemon, and the deadline of that stop. From the main thread. */
+/*
+ * The signals that stop the daemon, and the deadline of that stop. All of this runs on the main
+ * thread.
+ */
 #pragma once
 
 #include "base/error.h"
 
-/* Before there are threads, which inherit the signal mask. */
+/* Blocks those signals. It comes before there are threads, which inherit the mask. */
 void stop_block_signals(void);
 /* From now on, the process ends at most `timeout_ns` after such a signal, whatever it waits for. */
 int stop_watch(uint64_t timeout_ns, struct error *error);

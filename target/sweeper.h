@@ -14,8 +14,11 @@
 
 #include "base/error.h"
 
-/* Once, before there are other threads. */
+/* Starts the sweeper. It is called once, before there are other threads. */
 int sweeper_start(struct error *error);
 
-/* Any thread. One descriptor that stays open until the process has really exited, or -1. */
+/*
+ * Names one descriptor that stays open until the process has really exited, or -1 for none. Any
+ * thread may call it.
+ */
 void sweeper_spare(int fd);

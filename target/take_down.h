@@ -1,4 +1,7 @@
-/* The last steps of a stop, for the daemon and the library. Without the control lock. */
+/*
+ * The last steps of a stop, for the daemon and the library. All of this runs without the control
+ * lock.
+ */
 #pragma once
 
 #include <stdbool.h>

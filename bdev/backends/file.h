@@ -27,9 +27,9 @@ int bdev_aio_create(const struct bdev_file_options *options, struct bdev **creat
 /* Takes on the file's present size. */
 int bdev_file_rescan(struct bdev *bdev, struct error *error);
 const char *bdev_file_path(const struct bdev *bdev);
-/* NULL for a file, and for a device that has none. */
+/* Returns the drive's identity, or NULL for a file and for a device that has none. */
 const char *bdev_file_identity(const struct bdev *bdev);
-/* False where the file system has no direct I/O, and the page cache is used. */
+/* Returns false where the file system has no direct I/O, and the page cache is used. */
 bool bdev_file_is_direct(const struct bdev *bdev);
-/* The unit in which the file is read and written. Smaller requests are emulated. */
+/* Returns the unit in which the file is read and written. Smaller requests are emulated. */
 uint32_t bdev_file_alignment(const struct bdev *bdev);

@@ -29,8 +29,8 @@ struct nbd_options {
 extern const struct bdev_ops bdev_nbd_ops;
 
 /*
- * Any thread. Copies a URI into `options`. One that could hold a secret is refused, and is not
- * quoted, so a URI that has passed may be shown and logged.
+ * Copies a URI into `options`. One that could hold a secret is refused, and is not quoted, so a URI
+ * that has passed may be shown and logged. Any thread may call it.
  */
 int bdev_nbd_set_uri(struct nbd_options *options, const char *uri, struct error *error);
 
@@ -41,12 +41,15 @@ int bdev_nbd_set_uri(struct nbd_options *options, const char *uri, struct error 
  */
 int bdev_nbd_open(const struct nbd_options *options, struct bdev **opened, struct error *error);
 
-/* Any thread. The options have the export's size and the block size filled in. */
+/* The options have the export's size and the block size filled in. Any thread may call it. */
 const struct nbd_options *bdev_nbd_options(const struct bdev *bdev);
-/* "ready", "reconnecting" or "refused". */
+/* Returns "ready", "reconnecting" or "refused". */
 const char *bdev_nbd_state(const struct bdev *bdev);
 
-/* When no bdev is left. Waits a short while for their connections to be closed. */
+/* Waits a short while for all connections to be closed. It is called when no bdev is left. */
 void bdev_nbd_stop(void);
-/* Any thread. If so, libnbd is still in use, and its destructors must not run. */
+/*
+ * Returns whether libnbd is still in use, in which case its destructors must not run. Any thread
+ * may call it.
+ */
 bool bdev_nbd_has_threads(void);

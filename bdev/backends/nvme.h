@@ -50,10 +50,12 @@ struct nvme_drive {
 extern TAILQ_HEAD(nvme_drive_list, nvme_drive) nvme_drives;
 extern const struct bdev_ops bdev_nvme_ops, bdev_nvme_tcp_ops;
 
-/* Whoever keeps records of drives. Both are optional, and are called in a task that has the drive.
+/*
+ * Hooks for the code that keeps records of drives. Both are optional, and are called in a task that
+ * has claimed the drive.
  */
 extern struct nvme_drive_observer {
-    /* It may have changed by itself, or have been removed. NULL if it was busy. */
+    /* The drive may have changed by itself, or have been removed. `name` is NULL if it was busy. */
     void (*changed)(const char *name);
     /* This bdev has the name of one that has gone, and is another namespace. */
     void (*replaced)(const struct bdev *bdev);
@@ -61,12 +63,13 @@ extern struct nvme_drive_observer {
 
 /* Claims its bdevs and any bus, which nvme_drive_detach() needs. Finding a drive claims only it. */
 int nvme_drive_claim_all(const struct nvme_drive *drive, struct error *error);
-/* One task at a time opens or closes drives. */
+/* Claims the bus, so that one task at a time opens or closes drives. */
 int nvme_claim_bus(struct error *error);
 
 /*
- * From then on the bdevs follow the namespaces, and a drive that is removed detaches itself.
- * `appeared` is called, with the control lock, for each bdev that comes after this has returned.
+ * Opens a drive. From then on its bdevs follow the namespaces, and a drive that is removed detaches
+ * itself. `appeared` is called, with the control lock, for each bdev that comes after this has
+ * returned.
  */
 int nvme_drive_attach(const char *name, const char *address, void (*appeared)(struct bdev *bdev),
                       struct nvme_drive **attached, struct error *error);
@@ -104,14 +107,14 @@ void nvme_drive_detach(struct nvme_drive *drive);
 void nvme_drives_detach_all(void);
 int nvme_drive_reset(struct nvme_drive *drive, struct error *error);
 struct nvme_drive *nvme_drive_find(const char *name, struct error *error);
-/* NULL when the namespace has no bdev. */
+/* Returns the namespace's bdev, or NULL when it has none. */
 struct bdev *nvme_drive_bdev(const struct nvme_drive *drive, const struct nvme_namespace *ns);
-/* Why it has none, or NULL. */
+/* Returns why the namespace has no bdev, or NULL if it has one. */
 const char *nvme_drive_refusal(const struct nvme_drive *drive, const struct nvme_namespace *ns);
-/* How many commands have had their data copied. */
+/* Returns how many commands have had their data copied. */
 uint64_t nvme_drive_copies(const struct nvme_drive *drive);
 
-/* For a bdev with bdev_nvme_ops or bdev_nvme_tcp_ops. */
+/* These two take a bdev with bdev_nvme_ops or bdev_nvme_tcp_ops. */
 const struct nvme_drive *bdev_nvme_drive(const struct bdev *bdev);
 uint32_t bdev_nvme_nsid(const struct bdev *bdev);
 
@@ -134,6 +137,6 @@ enum uring_cmd_polling bdev_uring_cmd_polling(const struct bdev *bdev);
 /* Takes on the namespace's present size. */
 int bdev_uring_cmd_rescan(struct bdev *bdev, struct error *error);
 const char *bdev_uring_cmd_path(const struct bdev *bdev);
-/* Empty when it has none. */
+/* Returns the drive's identity, which is empty when it has none. */
 const char *bdev_uring_cmd_identity(const struct bdev *bdev);
 bool bdev_uring_cmd_is_polled(const struct bdev *bdev);

@@ -32,12 +32,14 @@ struct rbd_options {
 };
 
 struct rbd_disk;
-/* Gives the control lock up until `deadline_ns` at most. False when the wait is to end. */
+/*
+ * Gives the control lock up until `deadline_ns` at most. It returns false when the wait is to end.
+ */
 typedef bool rbd_wait_fn(uint64_t deadline_ns);
 
 extern const struct bdev_ops bdev_rbd_ops;
 
-/* Lets a disk's thread get on for a moment. False when the daemon is stopping. */
+/* Lets a disk's thread get on for a moment. It returns false when the daemon is stopping. */
 bool bdev_rbd_pause(rbd_wait_fn *wait);
 
 /* Before the first disk. A daemon with the same RPC socket on this host is our predecessor. */
@@ -45,10 +47,13 @@ void bdev_rbd_set_owner(const char *rpc_socket);
 
 /* Starts to open an image. The disk is then to be registered or abandoned. */
 struct rbd_disk *bdev_rbd_open(const struct rbd_options *options, struct error *error);
-/* 0 once it is open. -EINPROGRESS until then, and -ETIMEDOUT when that takes too long. */
+/*
+ * Returns 0 once the image is open, -EINPROGRESS until then, and -ETIMEDOUT when that takes too
+ * long.
+ */
 int bdev_rbd_poll(struct rbd_disk *disk, struct error *error);
 bool bdev_rbd_has_failed(const struct rbd_disk *disk);
-/* For a disk that is open. On failure it is still the caller's. */
+/* Registers a disk that is open. On failure it is still the caller's. */
 int bdev_rbd_register(struct rbd_disk *disk, const char *name, const uuid_t uuid,
                       uint32_t block_size, struct bdev **created, struct error *error);
 void bdev_rbd_abandon(struct rbd_disk *disk);
@@ -56,15 +61,21 @@ void bdev_rbd_abandon(struct rbd_disk *disk);
 /* Grows the image to at least `bytes`, and the bdev to the image's size. */
 int bdev_rbd_resize(struct bdev *bdev, uint64_t bytes, rbd_wait_fn *wait, struct error *error);
 
-/* A removed bdev's image is closed in the background. To see that, hold it before the removal. */
+/*
+ * Takes a reference to a bdev's disk. A removed bdev's image is closed in the background, so a
+ * caller that wants to wait for that calls this before the removal.
+ */
 struct rbd_disk *bdev_rbd_hold(struct bdev *bdev);
-/* Waits a short while for the image to be closed, and gives up the hold. */
+/* Waits a short while for the image to be closed, and drops the reference. */
 void bdev_rbd_await_close(struct rbd_disk *disk, rbd_wait_fn *wait);
 
-/* "ready", "reconnecting" or "fenced". */
+/* Returns "ready", "reconnecting" or "fenced". */
 const char *bdev_rbd_state(const struct bdev *bdev);
 
-/* When no bdev is left. Waits a short while for their images to be closed. */
+/* Waits a short while for all images to be closed. It is called when no bdev is left. */
 void bdev_rbd_stop(void);
-/* Any thread. If so, Ceph's libraries are still in use, and their destructors must not run. */
+/*
+ * Returns whether Ceph's libraries are still in use, in which case their destructors must not run.
+ * Any thread may call it.
+ */
 bool bdev_rbd_has_threads(void);

@@ -1,4 +1,7 @@
-/* For calls that would overwrite a whole bdev. With the control lock, and a claim on its stack. */
+/*
+ * A check for calls that would overwrite a whole bdev. It needs the control lock, and a claim on
+ * the bdev's stack.
+ */
 #pragma once
 
 #include "bdev/core/bdev.h"

@@ -9,7 +9,7 @@
 
 #include "bdev/core/device.h"
 
-/* Whether `bdev` is `lower`, or is built on it. */
+/* Returns whether `bdev` is `lower`, or is built on it. */
 bool bdev_is_on(const struct bdev *bdev, const struct bdev *lower);
 /* Refuses a cycle, and a stack that would be too tall. `parent` is NULL if it is yet to be made. */
 int bdev_check_child(const struct bdev *parent, const struct bdev *child, struct error *error);

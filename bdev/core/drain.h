@@ -15,7 +15,9 @@
  * up. It does not wait for throttled ones. With -ETIMEDOUT the bdev has been resumed.
  */
 int bdev_drain(struct bdev *bdev, uint64_t timeout_ns, struct error *error);
-/* The same for several at once, none of which is on another. It drains all of them, or none. */
+/*
+ * Does the same for several at once, none of which is on another. It drains all of them, or none.
+ */
 int bdev_drain_all(struct bdev *const *group, unsigned count, uint64_t timeout_ns,
                    struct error *error);
 /* Ends a drain, and lets the requests that it held go on. */

@@ -1,6 +1,6 @@
 /*
  * Each bdev's status. A thread judges all of them every second, and logs and posts each change.
- * Nothing here waits for a device, or takes the control lock. Off the reactors.
+ * Nothing here waits for a device, or takes the control lock. All of this runs off the reactors.
  */
 #pragma once
 

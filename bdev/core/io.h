@@ -1,6 +1,6 @@
 /*
- * A request's way down a stack of bdevs and back. bdev/core/request.h has the request itself. On
- * reactors only, unless a function says otherwise.
+ * A request's way down a stack of bdevs and back. bdev/core/request.h has the request itself. All
+ * of this runs on reactors only, unless a function says otherwise.
  */
 #pragma once
 

@@ -27,8 +27,8 @@ void bdev_pool_init(struct bdev_pool *pool, size_t slot_bytes, unsigned slot_cou
 void bdev_pool_free(struct bdev_pool *pool);
 
 /*
- * On a reactor. Returns a slot, which is not zeroed. With none free it returns NULL and keeps `io`,
- * which `start` gets later, unless it is cut off meanwhile.
+ * Returns a slot, which is not zeroed. With none free it returns NULL and keeps `io`, which `start`
+ * gets later, unless it is cut off meanwhile. It runs on a reactor.
  */
 void *bdev_pool_take(struct bdev_pool *pool, struct bdev_io *io);
 /* Returns a slot, on the reactor that took it. It may call `start` for a waiting request. */

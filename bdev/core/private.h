@@ -1,6 +1,6 @@
 /*
  * A private bdev takes requests but is not registered: no call can find it, use it or remove it,
- * and nothing records it. It is for a job's own use. With the control lock.
+ * and nothing records it. It is for a job's own use. All of this runs with the control lock.
  */
 #pragma once
 

@@ -70,6 +70,6 @@ uint64_t bdev_qos_unthrottle(void);
 /* Grows with each change of any limit, which voids that forecast. Any thread may read it. */
 extern uint64_t qos_changes;
 
-/* For bdev.c. */
+/* These are for bdev.c. */
 void bdev_qos_detach(struct bdev *bdev);
 void qos_groups_clear(void);

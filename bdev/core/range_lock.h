@@ -43,7 +43,10 @@ struct range_lock {
 void range_lock_init(struct range_lock *lock);
 void range_lock_free(struct range_lock *lock);
 
-/* On one thread at a time, which is no reactor. Waits for the writes in flight in the range. */
+/*
+ * Locks the range, and waits for the writes in flight there. One thread at a time may hold the
+ * lock, and no reactor.
+ */
 void range_lock_take(struct range_lock *lock, uint64_t start, uint64_t end);
 void range_lock_give(struct range_lock *lock);
 
@@ -52,7 +55,10 @@ static inline bool range_use_meets(const struct range_use *use, const struct ran
     return use->start < part->end && part->start < use->end;
 }
 
-/* On a reactor. False while any of the range is locked. */
+/*
+ * Lists a write that is about to start, or returns false while any of its range is locked. It runs
+ * on a reactor.
+ */
 static ALWAYS_INLINE bool range_use_begin(struct range_lock *lock, struct range_use *use,
                                           uint64_t offset, uint64_t length)
 {
@@ -70,7 +76,7 @@ static ALWAYS_INLINE bool range_use_begin(struct range_lock *lock, struct range_
 /* Keeps a request that was turned away until the lock is given, and then hands it to `retry`. */
 void range_use_wait(struct range_lock *lock, struct bdev_io *io);
 
-/* On the same reactor. */
+/* Takes a write that has ended off the list, on the same reactor. */
 static ALWAYS_INLINE void range_use_end(struct range_lock *lock, struct range_use *use)
 {
     struct range_lock_part *part = &lock->parts[reactor_self->index];

@@ -63,23 +63,32 @@ struct remote {
     LIST_ENTRY(remote) link;
 };
 
-/* Off the reactors, in this order. Stopping needs it to have no requests; it may have orphans. */
+/*
+ * These are called in this order, off the reactors. At the stop it must have no requests, but may
+ * have orphans.
+ */
 void remote_init(struct remote *remote);
 int remote_start(struct remote *remote, struct error *error);
 void remote_stop(struct remote *remote);
-/* Once the back end has no slots left. The reactors may be gone by then. */
+/* Frees it, once the back end has no slots left. The reactors may be gone by then. */
 void remote_free(struct remote *remote);
 
-/* On a reactor. The bdev needs no limits, since requests are cut into slots here. */
+/* The bdev needs no limits, since requests are cut into slots here. It runs on a reactor. */
 void remote_submit(struct remote *remote, const struct bdev *bdev, struct bdev_io *io);
 
-/* Any thread. */
+/* Any thread may call it. */
 void remote_wake(struct remote *remote);
 
-/* On the back end's thread. */
+/* Returns a slot that has ended to its reactor. It runs on the back end's thread. */
 void remote_send_back(struct remote_slot *slot, int status);
-/* Whether a slot may go to the storage now, given those that are there. Ask before each. */
+/*
+ * Returns whether a slot may go to the storage now, given those that are there. It is asked before
+ * each.
+ */
 bool remote_orphans_have_ended(struct remote *remote, const struct remote_slots *under_way);
 
-/* Off the reactors. The requests' submitter has stopped, and may go on at another host. */
+/*
+ * Tells the back ends that the requests' submitter has stopped, and may go on at another host.
+ * Reactors must not call it.
+ */
 void bdev_remote_leave(struct bdev_span requests);

@@ -1,19 +1,19 @@
 /*
- * Serves a request that is beyond a bdev's limits as several pieces that are within them. A
- * stretch whose buffers the bdev cannot take goes through a bounce buffer. For bdev/ only.
+ * Serves a request that is beyond a bdev's limits as several pieces that are within them. A stretch
+ * whose buffers the bdev cannot take goes through a bounce buffer. It is for bdev/ only.
  */
 #pragma once
 
 #include "bdev/core/device.h"
 
-/* With the control lock. */
+/* These run with the control lock. */
 void splitter_start(void);
 void splitter_stop(void);
 /* Fills in the limits that the bdev left at 0. */
 void splitter_attach(struct bdev *bdev);
 void splitter_detach(struct bdev *bdev);
 
-/* On a reactor. */
+/* These run on a reactor. */
 bool splitter_fits_fully(const struct bdev *bdev, const struct bdev_io *io);
 void splitter_submit(struct bdev *bdev, struct bdev_io *io);
 

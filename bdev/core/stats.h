@@ -57,5 +57,8 @@ enum bdev_stats_part {
     BDEV_STATS_ALL = 7,
 };
 
-/* Off the reactors. Sums all copies, and clears the parts in `reset` with no request missed. */
+/*
+ * Sums all copies, and clears the parts in `reset` with no request missed. It runs off the
+ * reactors.
+ */
 void bdev_stats_collect(struct bdev *bdev, struct bdev_stats *sum, unsigned reset);

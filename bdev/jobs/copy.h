@@ -42,7 +42,7 @@ struct copy {
     struct bdev *culprit;
 };
 
-/* Whether all of `source` could be copied onto `target`. */
+/* Checks that all of `source` could be copied onto `target`. */
 int copy_check_pair(const struct bdev *source, const struct bdev *target, struct error *error);
 /*
  * Copies the range and flushes the target. It adds `length` to the job's progress as it goes, and
@@ -56,5 +56,5 @@ int copy_run(struct copy *copy, struct error *error);
  * lately, it rests for twice `worked_ns`. Returns 0 or -ECANCELED.
  */
 int copy_yield(struct job *job, uint64_t worked_ns);
-/* Any thread but a reactor. Whether a guest has had a request in flight lately. */
+/* Returns whether a guest has had a request in flight lately. Reactors must not call it. */
 bool copy_guests_are_busy(void);

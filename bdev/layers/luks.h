@@ -43,8 +43,8 @@ struct luks_options {
 };
 
 /*
- * Any thread but a reactor. Zeroed memory that is wiped when it is freed. From the first call on,
- * the process leaves no core dump, and other processes of its user cannot read its memory.
+ * Returns zeroed memory that is wiped when it is freed. From the first call on, the process leaves
+ * no core dump, and other processes of its user cannot read its memory. Reactors must not call it.
  */
 void *luks_secret_alloc(size_t bytes) __attribute__((returns_nonnull));
 void luks_secret_free(void *secret);
@@ -52,11 +52,11 @@ void luks_secret_free(void *secret);
 /* The layer keeps a copy of the key until bdev_remove() wipes it. */
 int luks_create(struct bdev *base, const struct luks_options *options, const struct luks_key *key,
                 struct bdev **created, struct error *error);
-/* Any LUKS layer on `base`, or NULL. */
+/* Returns any LUKS layer on `base`, or NULL. */
 struct bdev *luks_on(const struct bdev *base);
-/* Its cover, or NULL. */
+/* Returns the cover of `base`, or NULL. */
 struct bdev *luks_cover_of(const struct bdev *base);
-/* In a task. Removes each cover that has no user, unless another task has claimed it. */
+/* Removes each cover that has no user, unless another task has claimed it. It runs in a task. */
 void luks_close_idle_covers(void);
 
 const struct luks_geometry *luks_geometry(const struct bdev *bdev);

@@ -122,7 +122,9 @@ struct raid_leg_info {
 };
 
 struct raid_leg_info raid_leg_info(const struct raid *raid, unsigned slot);
-/* Whether it has legs to bring in sync, but the job for that was cancelled or has failed. */
+/*
+ * Returns whether it has legs to bring in sync, but the job for that was cancelled or has failed.
+ */
 bool raid_is_paused(const struct raid *raid);
-/* How much of a mirror that is online would have to be compared after a crash now. */
+/* Returns how much of a mirror that is online would have to be compared after a crash now. */
 uint64_t raid_dirty_bytes(const struct raid *raid);

@@ -17,6 +17,6 @@ extern const struct bdev_ops bdev_split_ops;
 int bdev_split_create(struct bdev *base, unsigned count, uint64_t part_bytes, struct error *error);
 int bdev_split_delete(struct bdev *base, bool force, struct error *error);
 
-/* NULL when `base` is not split, or has no such part. */
+/* Returns a part, or NULL when `base` is not split or has no such part. */
 struct bdev *bdev_split_part(const struct bdev *base, unsigned index);
 struct bdev_split_info bdev_split_info(const struct bdev *part);

@@ -58,7 +58,7 @@ struct lvol_external {
     struct lvol_external *next_retired;
 };
 
-/* external.c. With the control lock. */
+/* external.c. It runs with the control lock. */
 /* It stands in for a volume's source while the map changes, and makes reads of holes wait. */
 extern struct lvol_external lvol_switching;
 int lvol_check_as_source(const struct lvol_store *store, const struct bdev *source,
@@ -66,27 +66,41 @@ int lvol_check_as_source(const struct lvol_store *store, const struct bdev *sour
 int lvol_check_source_fits(const struct lvol *lvol, const struct bdev *source, struct error *error);
 /* Refuses what would take the volume from the clones in other stores. `doing` is as in "grow". */
 int lvol_check_not_source(const struct lvol *lvol, const char *doing, struct error *error);
-/* For a layer with LVOL_EXTERNAL. Returns 0 or -ENOMEM. */
+/* Gives a layer with LVOL_EXTERNAL its `own_external`. It returns 0 or -ENOMEM. */
 int lvol_external_new(struct lvol *layer);
 /* The layer is being freed. The next lvol_link_sources() lets go of its source. */
 void lvol_external_retire(struct lvol *layer);
-/* Without the store's lock. Opens and closes sources, and makes the graph's edges agree. */
+/* Opens and closes sources, and makes the graph's edges agree. It runs without the store's lock. */
 void lvol_link_sources(struct lvol_store *store);
 
 /* fetch.c */
-/* On the request's own reactor. Reads its next stretch, or the part that it starts to write. */
+/*
+ * Reads its next stretch, or the part that it starts to write. It runs on the request's own
+ * reactor.
+ */
 void lvol_fetch(struct bdev_io *io);
-/* Likewise. It no longer needs that part. */
+/*
+ * Tells the source that the request no longer needs that part. It too runs on the request's
+ * reactor.
+ */
 void lvol_fetch_end(struct bdev_io *io);
-/* On the writer. The part at this offset of the volume, if the request has fetched it. */
+/*
+ * Returns the part at this offset of the volume, if the request has fetched it. It runs on the
+ * writer.
+ */
 const char *lvol_fetched_part(struct bdev_io *io, uint64_t offset);
-/* Off the reactors. Stopping is for a source that is absent, and waits for the last read. */
+/*
+ * These run off the reactors. Stopping is for a source that is absent, and waits for the last read.
+ */
 void lvol_fetches_start(struct lvol_external *external);
 void lvol_fetches_stop(struct lvol_external *external);
-/* On a reactor, or as one of its `askers`. A source that has been renewed is being checked. */
+/*
+ * Returns the source's state. One that has been renewed counts as being checked. The caller is a
+ * reactor, or is counted in `askers`.
+ */
 enum lvol_source_state lvol_external_state(struct lvol_external *external);
 
-/* fingerprint.c. Off the reactors. */
+/* fingerprint.c. These run off the reactors. */
 int lvol_identify_source(struct bdev *source, struct lvol_source_id *id, struct error *error);
 int lvol_checker_start(struct lvol_external *external);
 void lvol_checker_stop(struct lvol_external *external);
@@ -94,13 +108,16 @@ enum lvol_scrutiny {
     LVOL_CHECK_GLANCE,
     LVOL_CHECK_WHOLE
 };
-/* Without either lock. Has the volume's source checked now, and fails unless it is unchanged. */
+/*
+ * Has the volume's source checked now, and fails unless it is unchanged. It runs without either
+ * lock.
+ */
 int lvol_check_source(struct lvol *lvol, enum lvol_scrutiny scrutiny, const struct job *job,
                       struct error *error);
 
-/* Any thread. */
+/* Any thread may call the rest. */
 
-/* How much of the volume, from its start, shows a source where it has holes. */
+/* Returns how much of the volume, from its start, shows a source where it has holes. */
 static inline uint64_t lvol_external_bytes(const struct lvol *lvol)
 {
     const struct lvol_external *external = load_acquire(&lvol->external);
@@ -113,14 +130,14 @@ static inline bool lvol_is_external(const struct lvol *lvol, uint32_t entry, uin
     return entry == LVOL_HOLE && offset < lvol_external_bytes(lvol);
 }
 
-/* Whether an entry at `index` stands for anything but zeros. */
+/* Returns whether an entry at `index` stands for anything but zeros. */
 static inline bool lvol_shows_data(const struct lvol *lvol, uint32_t entry, uint32_t index)
 {
     return entry >= LVOL_FIRST_CLUSTER ||
            lvol_is_external(lvol, entry, lvol_offset_of(lvol->store, index));
 }
 
-/* Whether some of what the layer shows at `index` may come from its source. */
+/* Returns whether some of what the layer shows at `index` may come from its source. */
 static inline bool lvol_reaches_source(const struct lvol *lvol, uint32_t index)
 {
     uint32_t entry = lvol_map_get(&lvol->map, index);

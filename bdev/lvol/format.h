@@ -1,4 +1,7 @@
-/* A store as it is on the drive. docs/volume-format.md is the specification. Any thread. */
+/*
+ * A store as it is on the drive. docs/volume-format.md is the specification. Any thread may use
+ * this.
+ */
 #pragma once
 
 #include <uuid/uuid.h>
@@ -229,18 +232,21 @@ struct lvol_layout {
     uint32_t table_sectors;
 };
 
-/* Whether the sizes in a superblock are ones that the format allows. */
+/* Returns whether the sizes in a superblock are ones that the format allows. */
 bool lvol_geometry_is_valid(const struct lvol_super *super);
 struct lvol_layout lvol_layout_of(const struct lvol_super *super);
-/* Parts of 4 KiB, or larger ones where a cluster would have too many. */
+/* Returns the shift for parts of 4 KiB, or for larger ones where a cluster would have too many. */
 unsigned lvol_default_part_shift(const struct lvol_layout *layout);
-/* How many clusters a store on `bytes` has: it ends with a data cluster. 0 when none fits. */
+/*
+ * Returns how many clusters a store on `bytes` has, or 0 when none fits. A store ends with a data
+ * cluster.
+ */
 uint32_t lvol_clusters_in(const struct lvol_layout *layout, uint64_t bytes);
 /* Table sectors are numbered through all groups. */
 uint32_t lvol_sector_of(const struct lvol_layout *layout, uint32_t cluster);
 uint32_t lvol_first_cluster_of(const struct lvol_layout *layout, uint32_t sector);
 uint64_t lvol_sector_offset(const struct lvol_layout *layout, uint32_t sector);
-/* Of a superblock or a sector of an area, which both end in it. */
+/* Returns the checksum of a superblock or of a sector of an area, which both end in it. */
 uint32_t lvol_sector_crc(const void *sector);
 
 /* Fills in the last three fields, for sector `number` of the area. */
@@ -248,7 +254,9 @@ void lvol_sector_sign(struct lvol_sector *sector, const uuid_t store, enum lvol_
                       uint32_t number);
 bool lvol_sector_is_whole(const struct lvol_sector *sector, const uuid_t store, enum lvol_area area,
                           uint32_t number);
-/* For a sector that is not whole. Repairs it if only one of its bytes is wrong, and says so. */
+/*
+ * Repairs a sector that is not whole if only one of its bytes is wrong, and returns whether it did.
+ */
 bool lvol_sector_correct(struct lvol_sector *sector, const uuid_t store, enum lvol_area area,
                          uint32_t number);
 

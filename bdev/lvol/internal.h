@@ -212,14 +212,14 @@ static inline void lvol_bits_clear(struct lvol_bits *bits, uint32_t number)
     bits->words[number / 64] &= ~BIT(number % 64);
 }
 
-/* space.c. Unless noted, for the writer, or with the writer paused. */
-
 /* space.c. Unless noted, the caller is the writer or has paused it. */
 
 /* Makes room in memory for more clusters than `old_count`. The new ones are free. */
 int lvol_space_extend(struct lvol_store *store, uint32_t old_count, uint32_t cluster_count);
 void lvol_space_free(struct lvol_store *store);
-/* Whether the store has a cluster for the layer, even if none can be taken at this moment. */
+/*
+ * Returns whether the store has a cluster for the layer, even if none can be taken at this moment.
+ */
 bool lvol_has_room(struct lvol *lvol);
 /* Allocates a cluster for the layer's index. Returns 0 if none can be taken now. */
 uint32_t lvol_take_cluster(struct lvol *lvol, uint32_t index);
@@ -267,15 +267,16 @@ bool lvol_store_parts(struct lvol *lvol, uint32_t index, uint32_t number,
 bool lvol_has_mark(const struct lvol *lvol, uint32_t index);
 /* Puts more slots to use if few are left. It is called before a batch of zero marks is set. */
 void lvol_supply_marks(struct lvol_store *store);
-/* Makes sure that the layer has a slot for that mark. False if no slot or memory can be had. */
+/*
+ * Makes sure that the layer has a slot for that mark. It returns false if no slot or memory can be
+ * had.
+ */
 bool lvol_prepare_mark(struct lvol *lvol, uint32_t index);
 /* Sets a prepared zero mark, for the next commit. The caller must update the map. */
 void lvol_set_mark(struct lvol *lvol, uint32_t index);
 /* Gives the layer a table of mark slots that covers `size`. Returns 0 or -ENOMEM. */
 int lvol_marks_grow(struct lvol *lvol, uint64_t size);
 void lvol_marks_release(struct lvol *lvol);
-
-/* view.c. What a layer shows. */
 
 /* view.c. What a layer shows. */
 
@@ -305,11 +306,17 @@ uint32_t lvol_inherited(const struct lvol *lvol, uint32_t index);
 int lvol_own_leaf(struct lvol *lvol, uint32_t index);
 /* Takes the entry of a cluster that the layer owns, and adds LVOL_IN_PLACE if it is writable. */
 uint32_t lvol_own_entry(const struct lvol *lvol, uint32_t entry);
-/* With the writer paused. Brings an entry in a leaf of its own up to date with what it inherits. */
+/*
+ * Brings an entry in a leaf of its own up to date with what it inherits. It runs with the writer
+ * paused.
+ */
 void lvol_inherit_again(struct lvol *lvol, uint32_t index);
 /* Sets `marked` for the layer and its descendants, and clears it for all others. */
 void lvol_mark_family(struct lvol *lvol);
-/* With the writer paused. Brings the descendants' maps up to date with changes at these indexes. */
+/*
+ * Brings the descendants' maps up to date with changes at these indexes. It runs with the writer
+ * paused.
+ */
 void lvol_update_descendants(struct lvol *lvol, const uint32_t *indexes, uint32_t count);
 /* Brings each layer's `plain_reads` and its neighbouring fields up to date. */
 void lvol_publish_layers(struct lvol_store *store);
@@ -395,11 +402,9 @@ void lvol_scrub(struct lvol_store *store, enum lvol_area area, uint32_t first, u
 /* discard.c. Serves the requests that were sent to the worker, and says if there were any. */
 bool lvol_serve_requests(struct lvol_store *store);
 
-/* extents.c. Without the lock. */
+/* extents.c. It runs without the lock. */
 int lvol_extent(struct bdev *bdev, struct bdev *snapshot, uint64_t offset,
                 struct bdev_extent *extent);
-
-/* layer.c */
 
 /* layer.c */
 
@@ -420,12 +425,15 @@ int lvol_register(struct lvol *lvol, struct error *error);
 int lvol_describe(const struct lvol *lvol, struct bdev *bdev, struct error *error);
 void lvol_set_alias(struct lvol *lvol);
 int lvol_check_name(const char *what, const char *name, struct error *error);
-/* Whether the store can give or promise this many clusters more. */
+/* Checks that the store can give or promise this many clusters more. */
 int lvol_check_space(const struct lvol_store *store, uint64_t clusters, struct error *error);
-/* Whether the daemon can take `bytes` more, and still have enough for what it must not refuse. */
+/*
+ * Returns whether the daemon can take `bytes` more, and still have enough for what it must not
+ * refuse.
+ */
 bool lvol_has_memory(uint64_t bytes);
 
-/* volume.c. With the control lock. */
+/* volume.c. These run with the control lock. */
 int lvol_check_free_name(const struct lvol_store *store, const char *name, struct error *error);
 int lvol_check_writable(const struct lvol *lvol, const char *advice, struct error *error);
 
@@ -460,8 +468,6 @@ int lvol_await_frozen(struct lvol_store *store);
  */
 int lvol_renumber(struct lvol *lvol, uint32_t id, struct error *error);
 
-/* merge.c. With the writer paused. */
-
 /* merge.c. Unless noted, the writer must be paused. */
 
 /* Hands some clusters of a hidden layer to its only child. Returns 1, or 0 if there are none. */
@@ -484,7 +490,7 @@ int lvol_merge_all(struct lvol_store *store);
  */
 int lvol_end_and_merge(struct lvol_store *store, struct error *error);
 
-/* store.c. With the control lock. */
+/* store.c. It runs with the control lock. */
 int lvol_store_new(struct bdev *base, struct lvol_store **store, struct error *error);
 /* Gives a store whose catalog is known all else that it needs in memory. Returns 0 or -ENOMEM. */
 int lvol_store_alloc_state(struct lvol_store *store);
@@ -517,16 +523,16 @@ void lvol_forget_replayed(struct lvol_store *store, bool is_erased);
 
 /* seal.c */
 void lvol_seal(const struct lvol_store *store, uuid_t seal);
-/* -EPERM unless the store has this host's seal, and no guest could have made that. */
+/* Returns -EPERM unless the store has this host's seal, and no guest could have made that. */
 int lvol_check_seal(const struct lvol_store *store, struct error *error);
 
 /*
- * signatures.c. What the base's signatures say that it holds, or "". A store whose superblock has
- * been read does not count itself. Uses the buffer.
+ * signatures.c. Fills in what the base's signatures say that it holds, or "". A store whose
+ * superblock has been read does not count itself. These two use the store's buffer.
  */
 #define LVOL_WHAT_BYTES 80
 int lvol_recognise(struct lvol_store *store, char what[LVOL_WHAT_BYTES], struct error *error);
-/* Whether a catalog is left where a store has them. Uses the buffer. */
+/* Returns whether a catalog is left where a store has them. */
 bool lvol_has_remains(struct lvol_store *store);
 
 /* Any thread may call the rest. */
@@ -546,7 +552,7 @@ static inline struct lvol_slot *lvol_slot_of(const struct lvol_store *store, uin
     return &load_acquire(&store->slots)[entry & LVOL_NUMBER_MASK];
 }
 
-/* The cluster that an entry with data leads to first. */
+/* Returns the cluster that an entry with data leads to first. */
 static inline uint32_t lvol_cluster_of(const struct lvol_store *store, uint32_t entry)
 {
     return entry & LVOL_PARTIAL ? lvol_slot_of(store, entry)->key : entry & LVOL_NUMBER_MASK;

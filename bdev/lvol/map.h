@@ -27,7 +27,7 @@ struct lvol_map {
     uint32_t leaf_count;
 };
 
-/* `index` is within the layer. */
+/* Returns the entry at `index`, which must be within the layer. */
 static inline uint32_t lvol_map_entry(const struct lvol_map *map, uint32_t index)
 {
     uint32_t **leaves = load_acquire(&map->leaves);
@@ -43,7 +43,7 @@ static inline uint32_t *lvol_map_leaf(const struct lvol_map *map, uint32_t numbe
     return map && number < map->leaf_count ? load_acquire(&map->leaves[number]) : NULL;
 }
 
-/* The entry without LVOL_IN_PLACE, for any index. */
+/* Returns the entry without LVOL_IN_PLACE, for any index. */
 static inline uint32_t lvol_map_get(const struct lvol_map *map, uint32_t index)
 {
     const uint32_t *leaf = lvol_map_leaf(map, index / LVOL_LEAF_ENTRIES);
@@ -57,13 +57,14 @@ static inline bool lvol_map_owns_leaf(const struct lvol_map *map, const struct l
     return lvol_map_leaf(map, number) != lvol_map_leaf(parent, number);
 }
 
-/* The map owns the leaf. */
+/* Changes an entry. The map must own its leaf. */
 static inline void lvol_map_set(struct lvol_map *map, uint32_t index, uint32_t entry)
 {
     store_release(&map->leaves[index / LVOL_LEAF_ENTRIES][index % LVOL_LEAF_ENTRIES], entry);
 }
 
-/* Moves `index` on to the next entry, in a leaf of the map's own, that has data. Returns it, or 0.
+/*
+ * Moves `index` on to the next entry, in a leaf of the map's own, that has data. Returns it, or 0.
  */
 uint32_t lvol_map_next_own(const struct lvol_map *map, const struct lvol_map *parent,
                            uint32_t *index);

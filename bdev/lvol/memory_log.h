@@ -45,14 +45,19 @@ _Static_assert(sizeof(struct lvol_memory_log) == 64 && sizeof(struct lvol_note) 
  * must not wait for a page that is being written back. Removes those that no store needs.
  */
 void lvol_memory_logs_start(const char *folder);
-/* Whether the pointer is of this host since it booted, so that its guests may still be running. */
+/*
+ * Returns whether the pointer is of this host since it booted, so that its guests may still be
+ * running.
+ */
 bool lvol_pointer_is_current(const struct lvol_log_pointer *pointer);
-/* With a new id and no notes. NULL if there is none to be had. */
+/* Returns a memory log with a new id and no notes, or NULL if there is none to be had. */
 struct lvol_memory_log *lvol_memory_log_create(const uuid_t store, uint32_t capacity);
-/* The one with the pointer's id, which a dead daemon or a failed store has left, or NULL. */
+/*
+ * Returns the one with the pointer's id, which a dead daemon or a failed store has left, or NULL.
+ */
 struct lvol_memory_log *lvol_memory_log_find(const uuid_t store,
                                              const struct lvol_log_pointer *pointer);
-/* `log` may be NULL. One that another daemon has open is not removed. */
+/* Closes `log`, which may be NULL. One that another daemon has open is not removed. */
 void lvol_memory_log_close(const uuid_t store, struct lvol_memory_log *log, bool remove);
 /* Sets `is_in_doubt` in all that were left for the store. */
 void lvol_memory_logs_doubt(const uuid_t store);

@@ -12,7 +12,7 @@ struct lvol_parts {
     uint64_t words[LVOL_PARTS / 64];
 };
 
-/* The parts from `first` up to, but not including, `end`. */
+/* Returns the parts from `first` up to, but not including, `end`. */
 static inline struct lvol_parts lvol_parts_range(unsigned first, unsigned end)
 {
     struct lvol_parts range = {0};
@@ -27,7 +27,9 @@ static inline bool lvol_parts_has(const struct lvol_parts *set, unsigned part)
     return load_acquire(&set->words[part / 64]) >> part % 64 & 1;
 }
 
-/* Where the run that starts at `first` ends, at `end` at the latest, and whether it is in the set.
+/*
+ * Returns where the run that starts at `first` ends, at `end` at the latest, and sets whether it is
+ * in the set.
  */
 static inline unsigned lvol_parts_run(const struct lvol_parts *set, unsigned first, unsigned end,
                                       bool *inside)

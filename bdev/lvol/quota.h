@@ -24,39 +24,42 @@ struct lvol_quota {
     uint32_t counted; /* with the store's lock, during a count */
 };
 
-/* The quota of what has these labels, or NULL. With either lock. */
+/* Returns the quota of what has these labels, or NULL. The control lock or the store's will do. */
 struct lvol_quota *lvol_quota_for(const struct lvol_store *store, const struct labels *labels);
-/* Whether what has these labels can take, or be promised, this many clusters more. */
+/* Checks that what has these labels can take, or be promised, this many clusters more. */
 int lvol_check_quota(const struct lvol_store *store, const struct labels *labels, uint64_t clusters,
                      struct error *error);
-/* With a claim on the store. 0 bytes removes the quota, if there is one. */
+/* Sets a quota, or with 0 bytes removes it. It needs a claim on the store. */
 int lvol_set_quota(struct lvol_store *store, const struct label *label, uint64_t bytes,
                    struct error *error);
-/* With a claim on both. Gives `to` each quota of `from` whose label has none there. */
+/* Gives `to` each quota of `from` whose label has none there. It needs a claim on both. */
 int lvol_copy_quotas(struct lvol_store *to, const struct lvol_store *from, struct error *error);
 
-/* The sizes of all writable volumes. */
+/* Returns the sum of the sizes of all writable volumes. */
 uint64_t lvol_provisioned_clusters(const struct lvol_store *store);
-/* Whether the cap lets those grow by this many clusters. */
+/* Checks that the cap lets that sum grow by this many clusters. */
 int lvol_check_overcommit(const struct lvol_store *store, uint64_t clusters, struct error *error);
-/* With a claim on the store. 0 removes the cap. */
+/* Sets the cap, or with 0 removes it. It needs a claim on the store. */
 int lvol_set_max_overcommit(struct lvol_store *store, uint32_t percent, struct error *error);
 
 /* The rest is for bdev/lvol/. */
 
 /* While a store is opened: adds its next quota. Returns 0, -ENOMEM or -EINVAL. */
 int lvol_quota_load(struct lvol_store *store, const char *label, uint64_t bytes);
-/* With the store's lock, and the writer paused. */
+/* Counts the use of each quota again. It needs the store's lock, and the writer must be paused. */
 void lvol_count_quotas(struct lvol_store *store);
 
-/* For the writer, or with it paused. A thick volume was charged for all its clusters already. */
+/*
+ * The rest is for the writer, or for whoever has paused it. A thick volume always has room, since
+ * it was charged for all its clusters already.
+ */
 static inline bool lvol_quota_has_room(const struct lvol *lvol)
 {
     return !lvol->quota || lvol->keeps_space ||
            (uint64_t)lvol->quota->used << lvol->store->layout.shift < lvol->quota->bytes;
 }
 
-/* Likewise. Returns whether the layer may take a cluster, and lets other threads know. */
+/* Returns whether the layer may take a cluster, and lets other threads know if not. */
 static inline bool lvol_quota_admits(struct lvol *lvol)
 {
     bool has_room = lvol_quota_has_room(lvol);
@@ -66,7 +69,7 @@ static inline bool lvol_quota_admits(struct lvol *lvol)
     return has_room;
 }
 
-/* Likewise. The layer has taken a cluster. */
+/* Charges a cluster that the layer has taken. */
 static inline void lvol_quota_charge(struct lvol *lvol)
 {
     if (lvol->quota && !lvol->keeps_space)

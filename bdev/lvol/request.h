@@ -70,26 +70,34 @@ struct lvol_route {
     uint64_t base_offset;
 };
 
-/* route.c. On any reactor. `issued` is where in the request the stretch starts. */
+/*
+ * route.c. Returns the route of the stretch that starts `issued` bytes into the request. Any
+ * reactor may call it.
+ */
 struct lvol_route lvol_find_route(const struct lvol *lvol, const struct bdev_io *io,
                                   uint64_t issued, bool writes_zeroes);
 
-/* fragments.c. On the request's own reactor. Serves it from `issued` on. */
+/* fragments.c. It runs on the request's own reactor. Serves it from `issued` on. */
 void lvol_continue(struct bdev_io *io);
 /* Points the fragment at its parent's buffers. Returns how many whole blocks fit, in bytes. */
 uint64_t lvol_borrow_buffers(struct lvol_fragment *fragment, uint64_t skip, uint64_t wanted,
                              uint32_t block_size);
-/* Off the reactors. */
+/* These run off the reactors. */
 int lvol_lanes_start(struct lvol_store *store);
 void lvol_lanes_stop(struct lvol_store *store);
 
-/* hand_over.c. Any thread that has the request, with none of it under way. Passes it to `next`. */
+/*
+ * hand_over.c. Passes a request to its `next`. Any thread that has the request may call it, once
+ * none of it is under way.
+ */
 void lvol_hand_over(struct bdev_io *io);
 
-/* sync.c. On the request's own reactor. Serves a flush. */
+/* sync.c. It runs on the request's own reactor. Serves a flush. */
 void lvol_sync(struct lvol *lvol, struct bdev_io *io);
 
-/* hold.c. On the request's own reactor. Holds a write that has found no room, or fails it. */
+/*
+ * hold.c. It runs on the request's own reactor. Holds a write that has found no room, or fails it.
+ */
 void lvol_hold_or_fail(struct bdev_io *io);
 /* Holds a request whose source is not ready, if it may wait, and says so. */
 bool lvol_hold_for_source(struct bdev_io *io, bool is_brief);

@@ -45,12 +45,12 @@ const char *lvol_transit_name(enum lvol_transit_state state);
 int lvol_check_still(const struct lvol *lvol, struct error *error);
 /* Refuses a volume that cannot be copied whole, or that another job is working on. */
 int lvol_check_sendable(const struct lvol *lvol, struct error *error);
-/* The first layer of any open store that has this UUID and is in transit, or NULL. */
+/* Returns the first layer of any open store that has this UUID and is in transit, or NULL. */
 struct lvol *lvol_find_in_transit(const uuid_t uuid);
-/* Whether a layer is one of the move with this id. */
+/* Returns whether a layer is one of the move with this id. */
 bool lvol_is_of_move(const struct lvol *lvol, const uuid_t id);
 
-/* Whether the store has neither this name nor this UUID. */
+/* Checks that the store has neither this name nor this UUID. */
 int lvol_check_arrival(const struct lvol_store *store, const char *name, const uuid_t uuid,
                        struct error *error);
 /* Gives all of the mover's volumes in this store a transit, in one commit. */
@@ -67,24 +67,27 @@ int lvol_discard(struct lvol_store *store, const uuid_t id, struct error *error)
 /* resolve.c */
 
 /*
- * In a task. Finishes or undoes each move that nobody is working on, as far as the open stores tell
- * its outcome. It claims what it needs, and leaves to a job what it cannot claim.
+ * Finishes or undoes each move that nobody is working on, as far as the open stores tell its
+ * outcome. It claims what it needs, and leaves to a job what it cannot claim. It runs in a task.
  */
 void lvol_resolve_transits(void);
-/* The same, all in a job. It needs neither a task nor a claim. */
+/* Does the same, all in a job. It needs neither a task nor a claim. */
 void lvol_resolve_transits_soon(void);
 /* For a store that is being opened. Registers a layer that is in transit, if it is to be a bdev. */
 int lvol_publish_in_transit(struct lvol *lvol, struct error *error);
 
-/* window.c. A private bdev (bdev/core/private.h) onto any layer, past its filter and its limits. */
+/*
+ * window.c. Opens a private bdev (bdev/core/private.h) onto any layer, past its filter and its
+ * limits.
+ */
 
 struct bdev *lvol_window_open(struct lvol *lvol, struct error *error);
-/* It may be NULL. */
+/* Closes a window, which may be NULL. */
 void lvol_window_close(struct bdev *window);
 
 /* move.c. These start a job. */
 
-/* The volume becomes one with no parent. Its snapshots stay where they are. */
+/* Moves one volume, which becomes one with no parent. Its snapshots stay where they are. */
 int lvol_move(struct lvol *lvol, struct lvol_store *to, const char *name, uint64_t rate,
               struct job **started, struct error *error);
 /* Moves all volumes, a family of snapshots and clones at a time, which go on sharing their data. */
@@ -99,11 +102,17 @@ struct nbd_options;
 int lvol_send(struct lvol *lvol, const struct lvol_transit *transit,
               const struct nbd_options *destination, uint64_t rate, struct job **started,
               struct error *error);
-/* The transit of a volume that is being sent, though its record may have none yet. Or NULL. */
+/*
+ * Returns the transit of a volume that is being sent, though its record may have none yet, or else
+ * NULL.
+ */
 const struct lvol_transit *lvol_sending(const struct lvol *lvol, bool *in_step);
-/* From now on it acknowledges only the writes that both hosts have, and after a restart none. */
+/*
+ * Marks a volume that is being sent as LEAVING. From now on it acknowledges only the writes that
+ * both hosts have, and after a restart none.
+ */
 int lvol_leave(struct lvol *lvol, struct error *error);
-/* For one that is LEAVING. From now on it serves no request. */
+/* Marks a volume that is LEAVING as HANDED_OVER. From now on it serves no request. */
 int lvol_give_away(struct lvol *lvol, struct error *error);
 /* Keeps all requests off a registered volume, until its mover is stopped or lvol_stay(). */
 int lvol_hold(struct lvol *lvol, struct error *error);

@@ -114,10 +114,11 @@ struct lvol_writer {
 /* writer.c. These two are for other threads. */
 int lvol_writer_start(struct lvol_store *store);
 void lvol_writer_stop(struct lvol_store *store);
+/* Takes a request that lvol_hand_over() has sent here. */
 void lvol_writer_submit(struct bdev_io *io);
 /* Lets the blocked requests try again. */
 void lvol_writer_retry(struct lvol_writer *writer);
-/* Asks for a checkpoint, after which they will. */
+/* Asks for a checkpoint, after which the blocked requests try again. */
 void lvol_writer_await_checkpoint(struct lvol_writer *writer);
 /* Tells whoever is pausing the writer, if no step and no write of the log is under way. */
 void lvol_writer_check_drained(struct lvol_writer *writer);
@@ -126,7 +127,7 @@ void lvol_writer_wake(struct lvol_writer *writer);
 /* Takes back a step that has ended. */
 void lvol_writer_end_step(struct lvol_step *step);
 
-/* admission.c. Whether a write can start, given the step's place. */
+/* admission.c. This says whether a write can start, given the step's place. */
 enum lvol_verdict {
     LVOL_GO,
     LVOL_BLOCKED,
@@ -141,13 +142,13 @@ void lvol_bind(struct lvol_writer *writer, struct lvol_step *step);
 /* step.c */
 void lvol_step_read(struct lvol_step *step);
 void lvol_step_write(struct lvol_step *step);
-/* Its data or its intent has been written. */
+/* Drops one of the step's two references, when its data or its intent has been written. */
 void lvol_step_drop_hold(struct lvol_step *step, int status);
 
 /* sync.c. Lets the waiting flushes try again, and sends what they want of the log. */
 void lvol_sync_retry(struct lvol_writer *writer);
 
-/* log.c. Whether there is room for the step's intent. */
+/* log.c. Returns whether there is room for the step's intent. */
 bool lvol_log_admits(struct lvol_log *log, const struct lvol_step *step);
 /*
  * Keeps a promise of room, and puts a hold on the step if it has to wait for the drive's log. With
@@ -158,9 +159,12 @@ void lvol_log_append(struct lvol_writer *writer, struct lvol_step *step, bool fa
 bool lvol_log_request(struct lvol_writer *writer, uint64_t end);
 /* Sends what is wanted, unless a write of the log is under way. Its end sends the rest. */
 void lvol_log_send(struct lvol_writer *writer);
-/* The step has ended. */
+/* Tells the log that the step has ended. */
 void lvol_log_end_step(struct lvol_writer *writer, struct lvol_step *step);
-/* Whether the step may overwrite its `again` without a checkpoint. If it does, it says so first. */
+/*
+ * Returns whether the step may overwrite its `again` without a checkpoint. If it does so, it calls
+ * lvol_log_note_rewrite() first.
+ */
 bool lvol_log_allows_rewrite(struct lvol_log *log, const struct lvol_overlay *overlay,
                              const struct lvol_step *step);
 void lvol_log_note_rewrite(struct lvol_log *log, const struct lvol_overlay *overlay,
@@ -168,7 +172,10 @@ void lvol_log_note_rewrite(struct lvol_log *log, const struct lvol_overlay *over
 /* Starts the log anew. Every intent must be checkpointed, and the drive's log erased. */
 void lvol_log_restart(struct lvol_log *log, uint32_t capacity);
 
-/* Any thread. A fabric's target can lose its cache in an outage, and fail no flush afterwards. */
+/*
+ * Returns whether the base is on a fabric, whose target can lose its cache in an outage and fail no
+ * flush afterwards. Any thread may call it.
+ */
 static inline bool lvol_is_on_fabric(const struct lvol_store *store)
 {
     return store->base->on_fabric || load_relaxed(&store->base->over_fabric);

@@ -11,7 +11,10 @@ static inline bool nvme_event_is_fatal(uint32_t result)
     return (result & 7) == 0 && (result >> 8 & 0xff) == 3;
 }
 
-/* Until this log has been read, a controller sends no more events of the type. */
+/*
+ * Returns the event's log page. Until that has been read, a controller sends no more events of the
+ * type.
+ */
 static inline uint8_t nvme_event_log(uint32_t result)
 {
     return result >> 16;

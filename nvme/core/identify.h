@@ -1,4 +1,7 @@
-/* What a controller and its namespaces say about themselves, by any way of asking. Blocks. */
+/*
+ * What a controller and its namespaces say about themselves, by any way of asking. These functions
+ * block.
+ */
 #pragma once
 
 #include "base/error.h"
@@ -48,5 +51,8 @@ int nvme_identify_namespace(const struct nvme_identifier *source,
                             const struct nvme_identity *identity, uint32_t nsid,
                             struct nvme_geometry *geometry, struct error *error);
 
-/* Whether `now` is still the namespace that `before` was, in the same format and no smaller. */
+/*
+ * Returns whether `now` is still the namespace that `before` was, in the same format and no
+ * smaller.
+ */
 bool nvme_geometry_continues(const struct nvme_geometry *before, const struct nvme_geometry *now);

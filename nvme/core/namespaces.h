@@ -10,7 +10,7 @@ struct nvme_namespace {
     struct nvme_namespace *next;
 };
 
-/* Starts as all zeros. */
+/* It starts as all zeros. */
 struct nvme_namespaces {
     struct nvme_namespace *first; /* only ever added to */
     uint64_t changes;             /* any thread may load it */
@@ -22,7 +22,7 @@ struct nvme_namespaces {
 #define nvme_foreach_namespace(ns, controller)                                                     \
     nvme_namespaces_foreach (ns, &(controller)->namespaces)
 
-/* Any thread. */
+/* Any thread may call it. */
 struct nvme_geometry nvme_namespace_geometry(const struct nvme_namespace *ns);
 
 /* The active namespaces at one time, up to 1,024. */
@@ -31,14 +31,20 @@ struct nvme_survey {
     struct nvme_geometry *geometries; /* to be freed, also after a failure */
 };
 
-/* Blocks. Before version 1.1 a controller has no list of them, and each is asked for. */
+/*
+ * Asks the controller for its namespaces, and blocks. Before version 1.1 a controller has no list
+ * of them, and each is asked for.
+ */
 int nvme_survey_namespaces(const struct nvme_identifier *source,
                            const struct nvme_identity *identity, bool has_list,
                            struct nvme_survey *survey, struct error *error);
-/* NULL when it has none of that number. */
+/* Returns the namespace of that number, or NULL when the survey has none. */
 const struct nvme_geometry *nvme_survey_find(const struct nvme_survey *survey, uint32_t nsid);
 
-/* Returns whether anything has changed since an earlier survey. `name` is for the log. */
+/*
+ * Brings the list into line with a survey, and returns whether anything has changed since an
+ * earlier one. `name` is for the log.
+ */
 bool nvme_namespaces_update(struct nvme_namespaces *list, const struct nvme_survey *survey,
                             const char *name);
 void nvme_namespaces_free(struct nvme_namespaces *list);

@@ -1,4 +1,4 @@
-/* The known faults of models of drive. Any thread. */
+/* The known faults of models of drive. Any thread may use this. */
 #pragma once
 
 #include "base/util.h"
@@ -17,5 +17,5 @@ enum nvme_quirk {
 /* By the number of the bit. Saved state holds these. */
 extern const char *const nvme_quirk_names[NVME_QUIRKS];
 
-/* For the ids of a PCI function. */
+/* Returns the quirks of the model that has these PCI ids. */
 unsigned nvme_quirks_of(uint16_t vendor_id, uint16_t device_id);

@@ -16,7 +16,7 @@ struct nvme_request {
     unsigned iov_count;
 };
 
-/* Dwords 10 to 12 of a request's command. */
+/* Fills in dwords 10 to 12 of a request's command. */
 static inline void nvme_request_encode(const struct nvme_request *request, uint32_t dwords[3])
 {
     bool ranged = request->opcode != NVME_FLUSH && request->opcode != NVME_MANAGE_DATASET;

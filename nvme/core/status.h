@@ -1,4 +1,7 @@
-/* How a command ended: 0, a positive status of the drive's, or a negative errno. Any thread. */
+/*
+ * How a command ended: 0, a positive status of the drive's, or a negative errno. Any thread may use
+ * this.
+ */
 #pragma once
 
 #include "base/error.h"

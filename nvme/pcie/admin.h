@@ -1,4 +1,4 @@
-/* What the files of the controller share. For nvme/pcie/ only, with the controller's lock. */
+/* What the files of the controller share. It is for nvme/pcie/ only, with the controller's lock. */
 #pragma once
 
 #include "nvme/pcie/state.h"
@@ -17,24 +17,27 @@ static inline uint32_t nvme_read(struct nvme_controller *controller, enum nvme_r
 
 /* admin.c. These return a status, as in nvme/core/status.h. */
 void nvme_admin_done(void *reply, int status, uint32_t result);
-/* The result is left in controller->reply. */
+/* These two run an admin command, and leave its result in controller->reply. */
 int nvme_admin_within(struct nvme_controller *controller, struct nvme_command command,
                       uint32_t timeout_ms);
 int nvme_admin(struct nvme_controller *controller, struct nvme_command command);
 int nvme_admin_read_log(struct nvme_controller *controller, uint8_t log, void *to, size_t bytes);
 struct nvme_identifier nvme_admin_identifier(struct nvme_controller *controller);
-/* The answer comes in controller->event. */
+/* Sends an Asynchronous Event Request, whose answer comes in controller->event. */
 void nvme_admin_await_event(struct nvme_controller *controller);
-/* Returns a negative errno. Keeps the list of namespaces in step with the drive. */
+/* Brings the list of namespaces into line with the drive. It returns 0 or a negative errno. */
 int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error);
-/* Sleeps between looks at a drive, for longer as the wait goes on. False at the deadline. */
+/*
+ * Sleeps between looks at a drive, for longer as the wait goes on. It returns false at the
+ * deadline.
+ */
 bool nvme_pause(uint64_t start_ns, uint64_t timeout_ms);
 
 /* bring_up.c */
 int nvme_allocate(struct nvme_controller *controller, struct error *error);
-/* From any state to the one in which the drive has all queues. They must be empty. */
+/* Takes the drive from any state to the one in which it has all queues. They must be empty. */
 int nvme_bring_up(struct nvme_controller *controller, struct error *error);
-/* Returns whether the drive is surely unable to reach memory. */
+/* Stops the drive, and returns whether it is surely unable to reach memory. */
 bool nvme_halt(struct nvme_controller *controller);
 void nvme_reset_function(struct nvme_controller *controller);
 void nvme_shut_down(struct nvme_controller *controller);
@@ -46,7 +49,7 @@ int nvme_cache_count(struct nvme_controller *controller, struct error *error);
 int nvme_cache_check(struct nvme_controller *controller, struct nvme_cache_history before,
                      struct error *error);
 
-/* watch.c. The controller's thread, which takes the lock itself. */
+/* watch.c. This is the controller's thread, which takes the lock itself. */
 void *nvme_watch(void *controller);
 /* Takes every command back, and brings the drive up again. `cause` is for the log. */
 int nvme_recover(struct nvme_controller *controller, const char *cause, bool suspect_all,

@@ -19,11 +19,11 @@ int nvme_controller_open(struct nvme_device *device, unsigned quirks, void (*cha
 /* With nothing in flight. Shuts the drive down in order, which empties its cache. */
 void nvme_controller_close(struct nvme_controller *controller);
 
-/* Any thread. */
+/* Any thread may call it. */
 struct nvme_cache_history nvme_controller_cache(const struct nvme_controller *controller);
 /*
- * Before any I/O, where guests that wrote through an earlier process may live on. Leaves the
- * controller failed if it would be so, had that process lived too.
+ * This is called before any I/O, where guests that wrote through an earlier process may live on. It
+ * leaves the controller failed if it would be so, had that process lived too.
  */
 void nvme_controller_take_over(struct nvme_controller *controller,
                                struct nvme_cache_history before);

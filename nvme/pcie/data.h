@@ -1,4 +1,7 @@
-/* Describes a command's buffers to the drive, as PRP entries or an SGL. On a reactor. */
+/*
+ * Describes a command's buffers to the drive, as PRP entries or an SGL. All of this runs on a
+ * reactor.
+ */
 #pragma once
 
 #include "nvme/core/request.h"

@@ -1,4 +1,7 @@
-/* A controller's PCI function: all that the driver needs from the bus. Off the reactors. */
+/*
+ * A controller's PCI function: all that the driver needs from the bus. All of this runs off the
+ * reactors.
+ */
 #pragma once
 
 #include "base/error.h"

@@ -1,10 +1,14 @@
-/* Which PCI functions this process may open. At first that is all. Set it before there are threads.
+/*
+ * Which PCI functions this process may open. At first that is all of them. The lists are set before
+ * there are threads.
  */
 #pragma once
 
 #include "base/error.h"
 
-/* Adds to the list of the only ones that are allowed, or of those that are blocked, but not both.
+/*
+ * Adds to the list of the only ones that are allowed, or of those that are blocked. There cannot be
+ * both.
  */
 int pci_fence_add(const char *address, bool allows, struct error *error);
 /* Blocks all. */

@@ -65,9 +65,9 @@ struct nvme_queue {
 };
 
 /*
- * Queues a command. The drive learns of it in nvme_queue_ring(). -EAGAIN: there is no room, or the
- * controller is being reset. -EFAULT: a buffer is not mapped for DMA. -EINVAL: the buffers break
- * the limits above. -ENODEV: the controller has failed.
+ * Queues a command, which the drive learns of in nvme_queue_ring(). It returns -EAGAIN if there is
+ * no room or the controller is being reset, -EFAULT if a buffer is not mapped for DMA, -EINVAL if
+ * the buffers break the limits of data.h, and -ENODEV if the controller has failed.
  */
 int nvme_queue_submit(struct nvme_queue *queue, const struct nvme_request *request, void *context);
 /* Announces all that was queued, with one doorbell write at most in most calls. */
@@ -82,7 +82,7 @@ int nvme_queue_submit_raw(struct nvme_queue *queue, struct nvme_command command,
 void nvme_queue_start(struct nvme_queue *queue);
 /* After this no doorbell is written, and submissions get `refusal`. */
 void nvme_queue_stop(struct nvme_queue *queue, int refusal);
-/* Only once the controller cannot reach memory. Ends every command, and empties the queue. */
+/* Ends every command, and empties the queue. The controller must be unable to reach memory. */
 void nvme_queue_recall(struct nvme_queue *queue, bool suspect_all);
 
 struct nvme_overdue {

@@ -1,4 +1,7 @@
-/* Tries all that the driver asks of a drive, and DESTROYS a namespace. With the control lock. */
+/*
+ * Tries all that the driver asks of a drive, and DESTROYS a namespace. All of this runs with the
+ * control lock.
+ */
 #pragma once
 
 #include "base/error.h"

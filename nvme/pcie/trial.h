@@ -1,5 +1,5 @@
 /*
- * Blocking I/O with known contents, for the self-test. For nvme/ only.
+ * Blocking I/O with known contents, for the self-test. It is for nvme/ only.
  *
  * What a block should hold follows from its place and a stamp. Stamp 0 is all zeros.
  */
@@ -21,15 +21,18 @@ struct trial {
     bool hung; /* a command got no answer */
 };
 
-/* Never 0. */
+/* Returns a stamp that has not been used, and is never 0. */
 uint32_t trial_new_stamp(struct trial *trial);
-/* For segments that are aligned to 4 bytes, and are for the blocks from `first_block` on. */
+/*
+ * These two write and check the contents of the blocks from `first_block` on. The segments are
+ * aligned to 4 bytes.
+ */
 void trial_fill(const struct trial *trial, const struct iovec *iov, unsigned count,
                 uint64_t first_block, uint32_t stamp);
 int trial_compare(const struct trial *trial, const struct iovec *iov, unsigned count,
                   uint64_t first_block, uint32_t stamp, struct error *error);
 
-/* Sets `nsid`. It ends by the driver's time-outs. */
+/* Runs one command, whose `nsid` it sets. The driver's time-outs are its deadline. */
 int trial_run(struct trial *trial, struct nvme_request request, struct error *error);
 /* These use the simplest commands, one for each block, with a full queue. */
 int trial_write(struct trial *trial, uint64_t first_block, uint32_t blocks, uint32_t stamp,

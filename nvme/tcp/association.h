@@ -12,7 +12,7 @@
 
 #define NVME_TCP_SETTLE_MS_MAX 1000000
 
-/* It is asked several times a second during each wait. */
+/* This is asked several times a second during each wait. */
 struct nvme_tcp_waiter {
     bool (*gives_up)(void *context); /* may be NULL */
     void *context;
@@ -52,12 +52,14 @@ int nvme_tcp_connect_queues(struct nvme_tcp_association *association, unsigned c
                             struct error *error);
 /* Tells a controller that still answers that no more is to come. */
 void nvme_tcp_shut_down(struct nvme_tcp_association *association);
-/* Nothing that is still unsent leaves this host afterwards. It takes NULL. */
+/*
+ * Closes the connections, so that nothing that is still unsent leaves this host. It accepts NULL.
+ */
 void nvme_tcp_dissociate(struct nvme_tcp_association *association);
 
 /*
- * Does not wait. Moves the admin queue on, and keeps the association alive if it is called several
- * times in each keep-alive time-out. Returns why the association has ended, or NULL.
+ * Moves the admin queue on without waiting, and keeps the association alive if it is called several
+ * times in each keep-alive time-out. It returns why the association has ended, or NULL.
  */
 const char *nvme_tcp_maintain(struct nvme_tcp_association *association);
 /* Gives a series of steps a deadline of their own. */
@@ -72,15 +74,18 @@ int nvme_tcp_read_log(struct nvme_tcp_association *association, uint8_t log, uin
 int nvme_tcp_check(const struct nvme_tcp_association *association, int status, const char *step,
                    struct error *error);
 struct nvme_identifier nvme_tcp_identifier(struct nvme_tcp_association *association);
-/* The answer comes in `event`. */
+/* Sends an Asynchronous Event Request, whose answer comes in `event`. */
 void nvme_tcp_await_event(struct nvme_tcp_association *association);
 
-/* For nvme/tcp/. */
+/* This is for nvme/tcp/. */
 void nvme_tcp_reply_done(void *reply, struct nvme_tcp_outcome outcome);
 /* Runs a command on a queue that has nvme_tcp_reply_done(). The outcome is left in `reply`. */
 int nvme_tcp_run(struct nvme_tcp_association *association, struct nvme_tcp_queue *queue,
                  struct nvme_command command, void *data, size_t bytes);
-/* Waits a moment for `events` on `fd`, within the step that began at `start_ns`. 0 or an errno. */
+/*
+ * Waits a moment for `events` on `fd`, within the step that began at `start_ns`. It returns 0 or a
+ * negative errno.
+ */
 int nvme_tcp_pause(struct nvme_tcp_association *association, int fd, short events,
                    uint64_t start_ns);
 /* Opens a connection and exchanges greetings. `link->fd` is the caller's, also after a failure. */

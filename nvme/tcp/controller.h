@@ -1,6 +1,6 @@
 /*
  * An NVMe/TCP subsystem as this host uses it: a queue for each reactor, and one association at a
- * time, over one of its paths. Off the reactors, unless a function says otherwise.
+ * time, over one of its paths. All of this runs off the reactors, unless a function says otherwise.
  *
  * A thread of its own keeps the association alive, and replaces it when it ends. That thread waits
  * for reactors, and never for the control lock. What it keeps true:
@@ -29,10 +29,16 @@ struct nvme_tcp_opening {
     struct nvme_tcp_waiter waiter;
 };
 
-/* Blocks. The caller then polls each queue on its reactor, which a queue's socket wakes. */
+/*
+ * Connects, which blocks. The caller then polls each queue on its reactor, which a queue's socket
+ * wakes.
+ */
 int nvme_tcp_controller_open(const struct nvme_tcp_opening *opening,
                              struct nvme_tcp_controller **opened, struct error *error);
-/* Blocks. Nothing is in flight, and the queues are no longer polled. */
+/*
+ * Disconnects and frees it, which blocks. Nothing may be in flight, and the queues are no longer
+ * polled.
+ */
 void nvme_tcp_controller_close(struct nvme_tcp_controller *controller);
 /* From now on requests fail, rather than wait for a target that is away. */
 void nvme_tcp_controller_fail_fast(struct nvme_tcp_controller *controller);
@@ -45,15 +51,15 @@ int nvme_tcp_controller_reset(struct nvme_tcp_controller *controller, struct err
 int nvme_tcp_controller_health(struct nvme_tcp_controller *controller, union nvme_health *health,
                                struct error *error);
 
-/* It is not the only one. If it is in use, another takes over. */
+/* Removes a path, which must not be the only one. If it is in use, another takes over. */
 void nvme_tcp_controller_drop_path(struct nvme_tcp_controller *controller, unsigned index);
 void nvme_tcp_controller_status(struct nvme_tcp_controller *controller,
                                 struct nvme_tcp_status *status);
-/* -1 when it has no such path. */
+/* Returns the index of the path, or -1 when there is no such path. */
 int nvme_tcp_status_find(const struct nvme_tcp_status *status, const struct nvme_tcp_path *path);
 const char *nvme_tcp_state_name(enum nvme_tcp_state state);
 
-/* On a reactor: its queue has failed. */
+/* A reactor calls this when its queue has failed. */
 void nvme_tcp_controller_wake(struct nvme_tcp_controller *controller);
-/* On a reactor: a command has ended with a status that blames the path. */
+/* A reactor calls this when a command has ended with a status that blames the path. */
 void nvme_tcp_controller_leave_path(struct nvme_tcp_controller *controller);

@@ -19,6 +19,9 @@ struct nvme_tcp_offer {
 int nvme_tcp_discover(const struct nvme_tcp_path *path, const struct nvme_tcp_terms *terms,
                       struct nvme_tcp_waiter waiter, struct nvme_tcp_offer **offers,
                       struct error *error);
-/* False for an entry of another kind, or a malformed one. `asked` led to the entry. */
+/*
+ * Fills in an offer from a log entry that the path `asked` led to. It returns false for an entry of
+ * another kind, or a malformed one.
+ */
 bool nvme_tcp_take_offer(const union nvme_discovery_entry *entry, const struct nvme_tcp_path *asked,
                          struct nvme_tcp_offer *offer);

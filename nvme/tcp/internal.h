@@ -1,4 +1,4 @@
-/* What the files of the controller share. For nvme/tcp/ only, and off the reactors. */
+/* What the files of the controller share. It is for nvme/tcp/ only, and off the reactors. */
 #pragma once
 
 #include "nvme/tcp/state.h"
@@ -19,8 +19,8 @@ int nvme_tcp_probe_path(const struct nvme_tcp_controller *controller,
                         struct nvme_tcp_association **association, struct nvme_survey *survey,
                         struct error *error);
 /*
- * 0 if it leads to all namespaces that the controller has. 1 if only to some, and a negative errno
- * if to other storage: both fill `error`.
+ * Returns 0 if the association leads to all namespaces that the controller has, 1 if only to some,
+ * and a negative errno if to other storage. The last two fill `error`.
  */
 int nvme_tcp_compare(const struct nvme_tcp_controller *controller,
                      const struct nvme_tcp_association *association,

@@ -1,4 +1,4 @@
-/* Where a subsystem is, and who asks for it. Any thread but a reactor. */
+/* Where a subsystem is, and who asks for it. Reactors must not call these functions. */
 #pragma once
 
 #include <netinet/in.h>
@@ -34,13 +34,13 @@ struct nvme_tcp_terms {
 int nvme_tcp_path_parse(const char *family, const char *host, const char *port, const char *source,
                         struct nvme_tcp_path *path, struct error *error);
 bool nvme_tcp_path_equals(const struct nvme_tcp_path *a, const struct nvme_tcp_path *b);
-/* "IPv4" or "IPv6". */
+/* Returns "IPv4" or "IPv6". */
 const char *nvme_tcp_path_family(const struct nvme_tcp_path *path);
 
-/* `what` names the parameter. */
+/* Checks an NQN, and copies it. `what` names the parameter. */
 int nvme_nqn_parse(const char *what, const char *text, char nqn[NVME_NQN_BYTES],
                    struct error *error);
-/* That which nvme-cli uses on this host, or else one that follows from base/host_id.h. */
+/* Gives the NQN that nvme-cli uses on this host, or else one that follows from base/host_id.h. */
 void nvme_default_host_nqn(char nqn[NVME_NQN_BYTES]);
-/* The host identifier that goes with an NQN. */
+/* Gives the host identifier that goes with an NQN. */
 void nvme_host_identifier(const char *nqn, uint8_t identifier[16]);

@@ -37,7 +37,7 @@ struct nvme_tcp_outcome {
     uint64_t result;
 };
 
-/* This may submit. */
+/* This is called as a command ends, and may submit others. */
 typedef void nvme_tcp_done_fn(void *context, struct nvme_tcp_outcome outcome);
 
 /* A command in flight. It has one PDU to send at most. */
@@ -94,10 +94,10 @@ struct nvme_tcp_queue {
     char input[NVME_TCP_INPUT_BYTES];
 };
 
-/* A new queue has no link, and refuses with -EAGAIN. NULL when memory is short. */
+/* A new queue has no link, and refuses with -EAGAIN. It returns NULL when memory is short. */
 struct nvme_tcp_queue *nvme_tcp_queue_new(bool data_digests, nvme_tcp_done_fn *done);
 void nvme_tcp_queue_free(struct nvme_tcp_queue *queue);
-/* It is empty. The descriptor does not block, and stays the caller's. */
+/* Gives an empty queue a connection. Its descriptor does not block, and stays the caller's. */
 void nvme_tcp_queue_start(struct nvme_tcp_queue *queue, const struct nvme_tcp_link *link);
 
 /*
@@ -115,9 +115,9 @@ bool nvme_tcp_queue_receive(struct nvme_tcp_queue *queue);
 
 /* Ages the commands, which spares the I/O path the clock. One that is overdue fails the queue. */
 void nvme_tcp_queue_age(struct nvme_tcp_queue *queue, uint32_t elapsed_ms, uint32_t timeout_ms);
-/* Keeps the first cause. Returns false. */
+/* Marks the queue as failed, keeps the first cause, and returns false. */
 bool nvme_tcp_queue_fail(struct nvme_tcp_queue *queue, const char *cause);
-/* The queue has failed. Ends every command. */
+/* Ends every command of a queue that has failed. */
 void nvme_tcp_queue_recall(struct nvme_tcp_queue *queue);
 
 /* For the queue's own files. */
@@ -129,6 +129,6 @@ void nvme_tcp_slot_queue_data(struct nvme_tcp_queue *queue, struct nvme_tcp_slot
 /* Appends a part of the slot's data to `list`, as far as `end`. Returns the new end of the list. */
 struct iovec *nvme_tcp_slot_slice(const struct nvme_tcp_slot *slot, size_t skip, size_t bytes,
                                   struct iovec *list, struct iovec *end);
-/* After a call on the socket with these buffers has failed. */
+/* Takes the errno of a failed call on the socket. Unless a retry can help, it fails the queue. */
 void nvme_tcp_queue_note_errno(struct nvme_tcp_queue *queue, const struct iovec *list,
                                const struct iovec *end);

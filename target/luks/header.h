@@ -1,6 +1,6 @@
 /*
- * Reads a bdev's LUKS header, runs a command on it (subprocess.h), and writes any change back.
- * In a task, with the control lock and a claim on the bdev.
+ * Reads a bdev's LUKS header, runs a command on it (subprocess.h), and writes any change back. All
+ * of this runs in a task, with the control lock and a claim on the bdev.
  */
 #pragma once
 
@@ -27,7 +27,7 @@ struct luks_access {
  */
 int luks_access(struct bdev **bdev, const struct luks_access *access, struct luks_outcome *outcome,
                 struct error *error);
-/* Likewise, and only the geometry is kept. */
+/* Does the same, and keeps only the geometry. */
 int luks_access_keyless(struct bdev **bdev, const struct luks_access *access,
                         struct luks_geometry *geometry, struct error *error);
 
@@ -38,7 +38,7 @@ struct luks_header {
     size_t length;
 };
 
-/* It may be freed after a failure too. */
+/* Reads `length` bytes. The header may be freed after a failure too. */
 int luks_header_read(struct bdev *bdev, uint64_t length, struct luks_header *header,
                      struct error *error);
 /* Makes the bdev's start equal to `header`, durably. */

@@ -40,8 +40,8 @@ struct luks_outcome {
 };
 
 /*
- * Without the control lock. Waits for a turn, as only a few such processes run at once, and then
- * for the process, for at most five minutes or until the daemon stops.
+ * Waits for a turn, as only a few such processes run at once, and then for the process, for at most
+ * five minutes or until the daemon stops. It runs without the control lock.
  */
 int luks_run_command(const struct luks_command *command, int image, struct luks_outcome *outcome,
                      struct error *error);

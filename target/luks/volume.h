@@ -5,7 +5,7 @@
  * Disks serve its cover, a LUKS layer that is there only while they are, and that calls show as the
  * volume itself (bdev_shown()). Snapshots, exports and moves work below that, on ciphertext.
  *
- * In a task, with the control lock, unless a function only describes.
+ * All of this runs in a task, with the control lock, unless a function only describes.
  */
 #pragma once
 
@@ -22,9 +22,9 @@ struct bdev *find_bdev_to_serve(const char *name, const char *controller, struct
 /* Like lvol_rollback(), but an encrypted volume keeps its header, and so its passphrases. */
 int rollback_keeping_keys(struct lvol *lvol, struct lvol *snapshot, struct error *error);
 
-/* What a guest sees of it. */
+/* Returns the size that a guest sees, which leaves an encrypted volume's header out. */
 uint64_t bdev_shown_size(const struct bdev *bdev);
-/* Null for a plain volume. */
+/* Describes a volume's encryption. It gives JSON's null for a plain volume. */
 json_t *encryption_to_json(const struct lvol *lvol);
-/* The reverse. `json` may be NULL. */
+/* Does the reverse. `json` may be NULL. */
 bool parse_encryption(json_t *json, struct lvol_encryption *encryption, struct error *error);

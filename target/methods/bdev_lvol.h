@@ -1,5 +1,7 @@
-/* What the files of bdev_lvol_* methods share. With the control lock. They return NULL or false
- * with `error` filled. */
+/*
+ * What the files of bdev_lvol_* methods share. All of this runs with the control lock. They return
+ * NULL or false with `error` filled.
+ */
 #pragma once
 
 #include "bdev/lvol.h"
@@ -7,14 +9,17 @@
 #include "target/methods/labels.h"
 
 int claim_store(struct lvol_store *store, struct error *error);
-/* Exactly one of the two is given. Claims it. */
+/* Finds a store by exactly one of the two, and claims it. */
 struct lvol_store *find_store(const char *uuid, const char *name, struct error *error);
-/* For a method that takes a store's volumes away: uuid or lvs_name, and force. */
+/*
+ * Finds the store of a method that takes its volumes away, from the parameters uuid or lvs_name,
+ * and force.
+ */
 struct lvol_store *parse_store_to_remove(json_t *params, struct error *error);
 struct lvol *find_volume(const char *name, struct error *error);
-/* The result of a method that has started a transfer into or out of this bdev. */
+/* Returns the result of a method that has started a transfer into or out of this bdev. */
 json_t *describe_transfer(struct job *job, const struct bdev *bdev);
-/* NULL for the default. */
+/* Returns the method's name, or NULL for the default. */
 const char *clear_method_name(enum lvol_clear clear);
 bool parse_clear_method(const char *text, enum lvol_clear *clear, struct error *error);
 
@@ -38,8 +43,7 @@ bool parse_newcomer(const struct newcomer *given, uuid_t uuid, struct labels *la
  */
 int find_earlier(const struct lvol_store *store, const char *name, const struct newcomer *given,
                  struct lvol **earlier, struct error *error);
-/* -EEXIST unless `is_alike`. `what` is the thing that was compared. */
+/* Returns -EEXIST unless `is_alike`. `what` is the thing that was compared. */
 int check_alike(const struct lvol *earlier, bool is_alike, const char *what, struct error *error);
-/* For a volume that is no bdev. Refuses if it may be in a store all the same. `store_name` may be
- * NULL. */
+/* Refuses if a volume that is no bdev may be in a store all the same. `store_name` may be NULL. */
 int check_surely_gone(const char *name, const char *store_name, struct error *error);

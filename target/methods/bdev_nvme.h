@@ -1,21 +1,27 @@
-/* What the files of methods for the user-space NVMe driver share. With the control lock. */
+/*
+ * What the files of methods for the user-space NVMe driver share. All of this runs with the control
+ * lock.
+ */
 #pragma once
 
 #include "bdev/backends/nvme.h"
 #include "target/rpc/method.h"
 
-/* `names` may be NULL. */
+/* Turns a list of names, which may be NULL, into a mask of quirks. */
 bool parse_quirks(json_t *names, unsigned *quirks, struct error *error);
 json_t *quirks_to_json(unsigned quirks);
 
-/* Each of these may be NULL. The record's identity is to be cleared, also after a failure. */
+/*
+ * Fills in a record from `serial` and `saved`, each of which may be NULL. The caller clears the
+ * record's identity, also after a failure.
+ */
 bool parse_drive_record(const char *serial, json_t *saved, struct nvme_drive_record *record,
                         struct error *error);
-/* The parameters of bdev_nvme_attach_controller. */
+/* Returns the parameters of bdev_nvme_attach_controller. */
 json_t *drive_params(const struct nvme_drive *drive);
 
 void announce_namespace(struct bdev *bdev);
-/* `are_new` announces them too. */
+/* Appends the names of the drive's bdevs. With `are_new` it announces them too. */
 void append_bdev_names(const struct nvme_drive *drive, bool are_new, json_t *names);
 
 /* The rest is for NVMe/TCP. These two hold parameters as they were given. */
@@ -48,19 +54,22 @@ extern struct tcp_defaults {
     struct tcp_timeouts timeouts;
 } tcp_defaults;
 
-/* All but the subsystem. */
+/* Fills in all settings but the subsystem. */
 int parse_tcp_settings(const struct tcp_params *params, struct nvme_tcp_settings *settings,
                        struct error *error);
 int parse_tcp_path(const struct tcp_params *params, const char *default_port,
                    struct nvme_tcp_path *path, struct error *error);
-/* For a struct nvme_tcp_waiter: the daemon is stopping. */
+/* Returns whether the daemon is stopping. It suits a struct nvme_tcp_waiter. */
 bool tcp_gives_up(void *unused);
 
 /* Attaches a drive, or adds a path to the one that has the name. */
 int attach_tcp(const char *name, const struct tcp_params *params,
                const struct drive_identity *expected, struct nvme_drive **attached,
                struct error *error);
-/* The index of the path that is meant. `*path_count` is 1 if that is the whole drive. */
+/*
+ * Returns the index of the path that the parameters mean. `*path_count` is 1 if that is the whole
+ * drive.
+ */
 int find_tcp_path(const struct nvme_drive *drive, const struct tcp_params *params,
                   unsigned *path_count, struct error *error);
 

@@ -1,4 +1,4 @@
-/* What the rest of the daemon needs of RAID arrays. With the control lock. */
+/* What the rest of the daemon needs of RAID arrays. All of this runs with the control lock. */
 #pragma once
 
 #include "bdev/layers/raid.h"
@@ -16,5 +16,5 @@ void raid_changed(struct raid *raid, const struct bdev *before);
 
 /* Starts the thread that monitors the arrays, unless it runs. */
 int raid_monitor_start(struct error *error);
-/* Without the control lock. */
+/* It runs without the control lock. */
 void raid_monitor_stop(void);

@@ -1,4 +1,7 @@
-/* Finding volume stores on bdevs as they appear. With the control lock, or before any thread. */
+/*
+ * Finding volume stores on bdevs as they appear. All of this runs with the control lock, or before
+ * any thread.
+ */
 #pragma once
 
 #include <jansson.h>
@@ -10,14 +13,14 @@ void examine_new_bdev(struct bdev *bdev);
 
 /* Keeps the store that `spec` names from being opened unasked. */
 int keep_store_closed(json_t *spec, struct error *error);
-/* What was found on the bdev, and not opened, is there no longer. */
+/* Forgets a store that was found on the bdev and not opened, since it is there no longer. */
 void forget_unopened(const struct bdev *bdev);
-/* The name of some store that was closed or could not be opened, and is this host's. Or NULL. */
+/* Returns the name of some store of this host that was closed or could not be opened, or NULL. */
 const char *unopened_store_name(void);
 
-/* Comes before all bdevs. */
+/* Appends the calls that must come before all bdevs. */
 void save_examine_options(json_t *calls);
-/* The record of the bdev's store. */
+/* Appends the call that opens the bdev's store. */
 void save_examine(const struct bdev *bdev, json_t *calls);
-/* The records of all open stores are in the saved state. */
+/* Notes that the records of all open stores are in the saved state. */
 void examine_note_saved(void);

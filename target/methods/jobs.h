@@ -1,10 +1,10 @@
-/* For methods that start a job (bdev/jobs/job.h). With the control lock. */
+/* For methods that start a job (bdev/jobs/job.h). All of this runs with the control lock. */
 #pragma once
 
 #include "bdev/jobs/job.h"
 #include "target/rpc/method.h"
 
-/* As job_get_jobs lists it. */
+/* Describes a job as job_get_jobs lists it. */
 json_t *job_to_json(struct job *job);
 /*
  * Waits for the job's end, and returns its result. It gives up the lock meanwhile, and the call's

@@ -1,6 +1,6 @@
 /*
- * What the RPC layer needs to know about each kind of bdev and controller. A kind's file of
- * methods registers it from a constructor. With the control lock.
+ * What the RPC layer needs to know about each kind of bdev and controller. A kind's file of methods
+ * registers it from a constructor. All of this runs with the control lock.
  */
 #pragma once
 
@@ -44,7 +44,7 @@ struct controller_kind {
 void bdev_kind_register(struct bdev_kind *kind);
 void controller_kind_register(struct controller_kind *kind);
 
-/* A subsystem's part of the configuration. */
+/* These append a subsystem's part of the configuration. */
 void save_bdevs(json_t *calls);
 void save_nvme_drives(json_t *calls);
 void save_ceph_clusters(json_t *calls);
@@ -53,20 +53,23 @@ void save_limits(json_t *calls);
 void save_balancer(json_t *calls);
 void save_controllers(const char *subsystem, json_t *calls);
 
-/* The same calls, for one subject of target/objects/. They append none if there is no such thing.
+/*
+ * These append the same calls for one subject of target/objects/, or none if there is no such
+ * thing.
  */
 void save_settings(json_t *calls);
 void save_nvme_options(json_t *calls);
 void save_ceph_cluster(const char *name, json_t *calls);
 void save_group(const char *name, json_t *calls);
 void save_nvme_drive(const char *name, json_t *calls);
-/* With its split, its store and its limit. */
+/* This one includes the bdev's split, its store and its limit. */
 void save_bdev_named(const char *name, json_t *calls);
 void save_split_of(const char *base_name, json_t *calls);
 void save_limit(const struct bdev *bdev, json_t *calls);
 void save_controller_named(const char *name, json_t *calls);
 
-/* While this is set, calls are for the saved state, and may hold what is true of this host alone.
+/*
+ * While this is set, calls are for the saved state, and may hold what is true of this host alone.
  */
 extern bool saving_state;
 /* While this is set, a call is a saved one. It must not wait for a network: it will be repeated. */
@@ -76,17 +79,17 @@ void drop_forgotten_openings(void);
 /* Takes Ceph's keys out of a call's parameters, in place. */
 void drop_ceph_secrets(json_t *params);
 
-/* Takes over `params`. */
+/* Appends a call, and takes over `params`. */
 static inline void save_call(json_t *calls, const char *method, json_t *params)
 {
     json_array_append_new(calls, json_pack("{ss so}", "method", method, "params", params));
 }
 
-/* Refuses a bdev of another kind. */
+/* Finds a bdev, and refuses one of another kind. */
 struct bdev *find_bdev_of_kind(const char *name, const struct bdev_ops *ops, struct error *error);
-/* The whole of a bdev_*_delete method. */
+/* Serves the whole of a bdev_*_delete method. */
 json_t *delete_bdev_of_kind(json_t *params, const struct bdev_ops *ops, struct error *error);
-/* To be called for each bdev that a method has created. Returns its name. */
+/* A method calls this for each bdev that it has created. It returns the bdev's name. */
 json_t *announce_bdev(struct bdev *bdev);
 void apply_pending_split(struct bdev *bdev);
 void forget_pending_split(const char *base_name);
@@ -97,7 +100,7 @@ int reattach_blk(const char *name, const char *bdev_name, struct error *error);
 bool parse_uuid(const char *text, uuid_t uuid, struct error *error);
 json_t *uuid_to_json(const uuid_t uuid);
 void describe_limits(const struct bdev *bdev, json_t *description);
-/* The parameters that every kind of controller is created with. */
+/* Returns the parameters that every kind of controller is created with. */
 json_t *controller_params(const struct vhost_controller *controller);
 
 /* For rpc_parse(): a struct access_options, and a whole struct vhost_controller_options. */

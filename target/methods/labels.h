@@ -1,4 +1,6 @@
-/* Labels as the parameters and results of methods: an object of strings. Any thread. */
+/*
+ * Labels as the parameters and results of methods: an object of strings. Any thread may use this.
+ */
 #pragma once
 
 #include <jansson.h>

@@ -1,4 +1,6 @@
-/* What the methods that create controllers have in common. With the control lock. */
+/*
+ * What the methods that create controllers have in common. All of this runs with the control lock.
+ */
 #pragma once
 
 #include "target/methods/kinds.h"
@@ -17,6 +19,8 @@ struct controller_request {
  */
 int controller_check_request(struct controller_request request, const struct vhost_device_ops *ops,
                              struct vhost_controller **existing, struct error *error);
-/* The error for a repeated request that differs from the first in `setting`. */
+/*
+ * Fills in and returns the error for a repeated request that differs from the first in `setting`.
+ */
 int controller_refuse_repeat(const struct vhost_controller *controller, const char *setting,
                              struct error *error);

@@ -1,5 +1,5 @@
 /*
- * One client of an export. For target/nbd/ only.
+ * One client of an export. It is for target/nbd/ only.
  *
  * The connection's first thread does the handshake, and then becomes its first worker. Workers take
  * turns at reading a request; each then serves its request in blocking style, and sends the reply.
@@ -59,9 +59,12 @@ struct nbd_connection {
 
 /* Serves the client on the calling thread, until it has gone and all its requests have ended. */
 void nbd_connection_serve(struct nbd_connection *connection);
-/* On the export's reactor. Ends its requests' waits for rate limits, and for remote storage. */
+/*
+ * Ends its requests' waits for rate limits, and for remote storage. It runs on the export's
+ * reactor.
+ */
 void nbd_connection_unthrottle(void *connection);
-/* All of the bytes, or false. The connection is then of no more use. */
+/* These move all of the bytes, or return false. The connection is then of no more use. */
 bool nbd_receive(struct nbd_connection *connection, void *data, size_t bytes);
 bool nbd_send(struct nbd_connection *connection, const void *header, size_t header_bytes,
               const void *data, size_t data_bytes);
@@ -73,7 +76,7 @@ void nbd_pass_turn(struct nbd_worker *worker);
 int nbd_do_io(struct nbd_worker *worker, enum bdev_op op, unsigned flags, uint64_t offset,
               uint64_t length);
 
-/* handshake.c. True if the client goes on to send requests. */
+/* handshake.c. Negotiates, and returns true if the client goes on to send requests. */
 bool nbd_handshake(struct nbd_connection *connection);
 
 /*

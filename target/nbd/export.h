@@ -18,7 +18,9 @@ int nbd_export_create(const struct nbd_export_options *options, struct nbd_expor
  * client starts with its requests, and takes simple replies. It needs no claim.
  */
 int nbd_export_attach(struct nbd_export *export, int fd, bool negotiated);
-/* Any thread. Hangs up on all clients, and starts no further request. It does not wait. */
+/*
+ * Hangs up on all clients, and starts no further request. It does not wait. Any thread may call it.
+ */
 void nbd_export_revoke(struct nbd_export *export);
 /*
  * Revokes it, and waits for the requests that the bdev has already. The wait has no deadline, since
@@ -29,11 +31,14 @@ void nbd_export_drain(struct nbd_export *export);
 /* Drains it, and frees it. */
 void nbd_export_delete(struct nbd_export *export);
 
-/* NULL if no export listens there. It needs no claim. */
+/* Returns the export that listens there, or NULL. It needs no claim. */
 struct nbd_export *nbd_export_at(const char *socket);
-/* The transmission flags of the protocol that hold for every client. Any thread. */
+/*
+ * Returns the transmission flags of the protocol that hold for every client. Any thread may call
+ * it.
+ */
 uint16_t nbd_export_features(const struct nbd_export *export);
-/* STORE/VOLUME for a volume, and the name of any other bdev. NULL for NULL. */
+/* Returns STORE/VOLUME for a volume, the name of any other bdev, and NULL for NULL. */
 const char *nbd_shown_name(const struct bdev *bdev);
 /* Refuses a bdev that has a writer. */
 int nbd_check_still(const struct bdev *bdev, struct error *error);

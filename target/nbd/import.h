@@ -27,16 +27,19 @@ struct import_options {
     uuid_t base_id; /* zeros unless it is a delta */
 };
 
-/* Needs a claim on the store. `created` is the unfinished volume. */
+/* Starts an import, and sets `created` to the unfinished volume. It needs a claim on the store. */
 int import_start(const struct import_options *options, struct job **job, struct lvol **created,
                  struct error *error);
-/* The same for a volume that is given in full. With `ends_read_only` it ends as a snapshot. */
+/* Does the same for a volume that is given in full. With `ends_read_only` it ends as a snapshot. */
 int import_start_volume(struct lvol_store *store, struct lvol_options volume,
                         uint64_t bytes_per_second, struct job **job, struct lvol **created,
                         struct error *error);
 /* Refuses a name that is taken, unless by what a killed daemon has left of an import: that goes. */
 int import_free_name(struct lvol_store *store, const char *name, struct error *error);
-/* For a store that has just been opened. Deletes the volumes whose imports were cut short. */
+/* Deletes the volumes whose imports were cut short, in a store that has just been opened. */
 void import_sweep(struct lvol_store *store);
-/* What a snapshot shares with all its restored copies. NULL for a volume that can still change. */
+/*
+ * Returns the id that a snapshot shares with all its restored copies, or NULL for a volume that can
+ * still change.
+ */
 const unsigned char *image_id_of(const struct lvol *lvol);

@@ -11,5 +11,5 @@ int nbd_device_start(struct bdev *bdev, const char *path, struct nbd_export **cr
                      struct error *error);
 /* Writes what the kernel has cached, and then deletes the export. */
 void nbd_device_stop(struct nbd_export *export);
-/* NULL for an export of another kind. It needs no claim. */
+/* Returns the device's path, or NULL for an export of another kind. It needs no claim. */
 const char *nbd_device_path(const struct nbd_export *export);

@@ -21,7 +21,7 @@ struct nbd_piece {
     uint64_t done; /* bytes */
 };
 
-/* On the piece's thread. Reads or writes its next `bytes`, and returns the status. */
+/* Reads or writes its next `bytes`, and returns the status. It runs on the piece's thread. */
 int nbd_piece_advance(struct nbd_piece *piece, uint64_t bytes);
 
 struct nbd_export_options {

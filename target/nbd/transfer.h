@@ -26,13 +26,16 @@ struct transfer_options {
     void *context;
 };
 
-/* Needs a claim on the bdev's stack. The job is good until the lock is next given up. */
+/*
+ * Starts a transfer, with a claim on the bdev's stack. The job is good until the lock is next given
+ * up.
+ */
 int transfer_start(const struct transfer_options *options, struct job **job, struct error *error);
-/* The job of a transfer that has no outcome yet, or NULL with `error` filled. */
+/* Returns the job of a transfer that has no outcome yet, or NULL with `error` filled. */
 struct job *transfer_find(uint64_t job_id, struct error *error);
-/* Whether a transfer reads or writes this bdev. */
+/* Returns whether a transfer reads or writes this bdev. */
 bool transfer_has(const struct bdev *bdev);
 /* Reports the outcome, which is NULL for success. The job ends a little later. */
 void transfer_end(uint64_t job_id, const struct error *failure);
-/* Without the control lock. Takes over a connected socket, or -1. */
+/* Takes over a connected socket, or -1. It runs without the control lock. */
 void transfer_take_client(int fd, uint64_t job_id);

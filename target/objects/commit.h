@@ -5,5 +5,5 @@
 
 /* Syncs and saves. If that fails, it takes the task's changes back, and says whether it could. */
 int objects_commit(struct error *error);
-/* For changes that nobody asked for. A failure to save is logged, and saving is tried again. */
+/* Commits changes that nobody asked for. A failure to save is logged, and saving is tried again. */
 void objects_commit_found(bool vanished);

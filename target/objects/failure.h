@@ -1,4 +1,4 @@
-/* Tells operators and callers why a record is not open. With the control lock. */
+/* Tells operators and callers why a record is not open. All of this runs with the control lock. */
 #pragma once
 
 #include "target/objects/record.h"

@@ -20,9 +20,9 @@ int journal_read(const char *folder, json_t **entries, struct error *error);
 
 /* Replaces the file with one that holds `list`, which is JSON text. Atomic and durable. */
 int journal_rewrite(const char *folder, const char *list, struct error *error);
-/* Durable. After a failure the journal wants a rewrite. */
+/* Appends a change durably. After a failure the journal wants a rewrite. */
 int journal_append(const char *folder, const char *list, struct error *error);
-/* Whether to rewrite next: the file's end is unknown, or changes are most of it. */
+/* Returns whether to rewrite next: the file's end is unknown, or changes are most of it. */
 bool journal_wants_rewrite(void);
 /* Has the file system promise the room for a change. With `first`, there is no file yet. */
 int journal_reserve(const char *folder, bool first, struct error *error);

@@ -1,6 +1,6 @@
 /*
  * The kinds of record. A spec has the parameters of the method that makes the object, so the kinds
- * are also all that turns SPDK's lists of calls into records, and back. Any thread.
+ * are also all that turns SPDK's lists of calls into records, and back. Any thread may use this.
  */
 #pragma once
 
@@ -55,7 +55,7 @@ struct record_kind {
     const struct record_kind *next;
 };
 
-/* From a constructor. */
+/* A constructor calls this to add a kind. */
 void kind_register(struct record_kind *kind);
 
 /* These return NULL when there is none. */
@@ -63,12 +63,12 @@ const struct record_kind *kind_named(const char *name);
 const struct record_kind *kind_opened_by(const char *method, const json_t *params);
 const struct record_kind *kind_closed_by(const char *method);
 
-/* SPDK's. */
+/* Returns the subsystem under which SPDK's configuration has the kind. */
 const char *kind_subsystem(const struct record_kind *kind);
-/* Whether its bdev can then hold no store that is open. */
+/* Returns whether its bdev can then hold no store that is open. */
 bool kind_takes_bdev(const struct record_kind *kind);
 
-/* "" unless that member is a string. `key` may be NULL. */
+/* Returns a member of a spec, or "" unless that is a string. `key` may be NULL. */
 static inline const char *spec_text(const json_t *spec, const char *key)
 {
     return (key ? json_string_value(json_object_get(spec, key)) : NULL) ?: "";

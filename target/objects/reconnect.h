@@ -1,7 +1,7 @@
 /*
  * A block device that has gone, as when a fabric gives up, is another device when it comes back.
- * Its bdev then vanishes, and the records of it and of all that was on it are opened again.
- * With the control lock, outside a task.
+ * Its bdev then vanishes, and the records of it and of all that was on it are opened again. All of
+ * this runs with the control lock, outside a task.
  */
 #pragma once
 

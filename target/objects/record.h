@@ -44,10 +44,13 @@ struct subject {
     struct record_list records;
 };
 
-/* All that are saved, the oldest first. Those again by role, and the missing or foreseen. */
+/*
+ * These list all saved records, the oldest first; the same by role; and the missing or foreseen
+ * ones by role.
+ */
 extern struct record_list all_records, records[ROLES], awaited[ROLES];
 
-/* How many name a block device by its identity. */
+/* This counts the records that name a block device by its identity. */
 extern unsigned records_with_identity;
 
 #define records_foreach(record) TAILQ_FOREACH (record, &all_records, link)
@@ -56,10 +59,10 @@ extern unsigned records_with_identity;
         TAILQ_FOREACH (record, &awaited[role_], awaited_link)                                      \
             if ((record)->status == RECORD_MISSING)
 
-/* NULL if it has no records. */
+/* Returns the subject, or NULL if it has no records. */
 struct subject *subject_find(enum subject_type type, const char *name);
 struct record *record_with_role(enum subject_type type, const char *name, enum role role);
-/* The one that a record with this spec would replace, or NULL. */
+/* Returns the one that a record with this spec would replace, or NULL. */
 struct record *record_find(const struct record_kind *kind, const json_t *spec);
 
 struct record *record_add(const struct record_kind *kind, json_t *spec, enum record_status status);
@@ -70,20 +73,25 @@ void record_free(struct record *record);
 void records_clear(enum record_status status);
 
 const char *record_name(const struct record *record);
-/* The name of the bdev that it is on, or "". */
+/* Returns the name of the bdev that it is on, or "". */
 const char *record_bdev(const struct record *record);
-/* Whether a missing record, other than a store's, is on the bdev of this name. */
+/* Returns whether a missing record, other than a store's, is on the bdev of this name. */
 bool bdev_is_needed(const char *name);
-/* Whether a missing or foreseen record would export or split it, or keeps its store closed. */
+/*
+ * Returns whether a missing or foreseen record would export or split it, or keeps its store closed.
+ */
 bool bdev_is_promised(const char *name);
 
-/* The record that makes the bdev of this name: its own, its split's or its drive's. Or NULL. */
+/*
+ * Returns the record that makes the bdev of this name: its own, its split's or its drive's. With
+ * none, it returns NULL.
+ */
 struct record *record_providing(const char *bdev_name);
-/* The record of the store with this UUID, open or closed, or NULL. */
+/* Returns the record of the store with this UUID, open or closed, or NULL. */
 struct record *record_of_store(const char *uuid);
-/* That which `record` directly depends on for its bdev, or NULL. */
+/* Returns the record that `record` directly depends on for its bdev, or NULL. */
 struct record *record_below(const struct record *record);
-/* The lowest missing record that it depends on, or NULL. */
+/* Returns the lowest missing record that it depends on, or NULL. */
 struct record *record_cause(const struct record *record);
-/* Whether it is missing only as a store that was closed is. Nobody is told of those. */
+/* Returns whether it is missing only as a store that was closed is. Nobody is told of those. */
 bool record_is_dormant(const struct record *record);

@@ -1,6 +1,7 @@
 /*
  * Opens missing records. Each try is a task on a thread of its own, and one that stalls is left
- * behind, so a hung device holds up only what depends on it. With the control lock.
+ * behind, so a hung device holds up only what depends on it. All of this runs with the control
+ * lock.
  */
 #pragma once
 
@@ -16,16 +17,18 @@ extern struct restoring {
     uint64_t locks_deadline_ns; /* until then, a try waits for a file that is locked */
 } restoring;
 
-/* Outside a task. One round of tries. Returns whether any has worked. */
+/* Makes one round of tries, outside a task, and returns whether any has worked. */
 bool restore_pass(void);
 
-/* Something may have come back, or gone. */
+/* Asks for another round, because something may have come back or gone. */
 void restore_soon(void);
-/* In a client's task, after a sync. Gives the volumes of a store that it has opened their limits.
+/*
+ * Gives the volumes of a store that it has opened their limits. It runs in a client's task, after a
+ * sync.
  */
 void restore_after_change(void);
 
-/* Whether a missing record has this very spec. */
+/* Returns whether a missing record has this very spec. */
 bool missing_has_spec(const json_t *spec);
 
 /* Keeps what a call of the configuration file will need from being probed or taken before it. */

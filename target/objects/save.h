@@ -11,20 +11,26 @@
 int state_load(const char *folder, struct error *error);
 /* While it is suspended, changes are noted, and nothing is written. */
 void state_suspend(bool suspended);
-/* A record has been added or changed, or is about to be freed. */
+/* Notes that a record has been added or changed, or is about to be freed. */
 void state_note(const struct record *record, bool gone);
-/* Ahead of a change. Refuses, unless all so far is saved and there is room for more. */
+/*
+ * This is called ahead of a change. It refuses unless all so far is saved and there is room for
+ * more.
+ */
 int state_prepare(struct error *error);
 /* Returns when all that was noted is durable. */
 int state_save(struct error *error);
-/* A mark for all that has been noted so far, and whether the file has all that, by any write. */
+/*
+ * The first returns a mark for all that has been noted so far, and the second whether the file has
+ * all that.
+ */
 uint64_t state_mark(void);
 bool state_has_reached(uint64_t mark);
 /* Folds the changes into the file's first list, and drops all records. */
 void state_close(void);
 
 const char *state_folder(void);
-/* Whether the file lacks something that was noted. */
+/* Returns whether the file lacks something that was noted. */
 bool state_is_behind(void);
-/* Why the last write or reservation failed, or NULL if it did not. */
+/* Returns why the last write or reservation failed, or NULL if it did not. */
 const struct error *state_failure(void);

@@ -1,12 +1,15 @@
 /*
  * Brings the records into line with the objects that a task has changed, and with no others, so
- * that its cost does not grow with the host. In a task, with the control lock.
+ * that its cost does not grow with the host. All of this runs in a task, with the control lock.
  */
 #pragma once
 
 #include "target/objects/record.h"
 
-/* The task may have changed this. Bdevs that it has claimed, added or removed count unasked. */
+/*
+ * Notes that the task may have changed this subject. That goes without saying for bdevs that it has
+ * claimed, added or removed.
+ */
 void objects_touch(enum subject_type type, const char *name);
 /* Claims a controller, which need not exist, with the stacks of its disks, and touches it. */
 int objects_claim_controller(const char *name, struct error *error);
@@ -21,5 +24,5 @@ void objects_drop(struct record *record);
 
 /* Lends the task's changes so far, or NULL: a list of {kind, before?, after?}, with specs. */
 json_t *objects_changes(void);
-/* The changes so far will not be taken back. */
+/* Makes the changes so far final, so that a failure does not take them back. */
 void objects_keep_changes(void);

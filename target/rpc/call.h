@@ -5,8 +5,14 @@
 
 #include "target/rpc/method.h"
 
-/* With the control lock, outside a task. A change is saved before this returns. */
+/*
+ * Makes a client's call, with the control lock and outside a task. A change is saved before this
+ * returns.
+ */
 json_t *call_for_client(const char *method, json_t *params, struct ucred caller,
                         struct error *error);
-/* In a task. Makes a call of the configuration file. The records follow, but are not saved yet. */
+/*
+ * Makes a call of the configuration file. The records follow, but are not saved yet. It runs in a
+ * task.
+ */
 json_t *call_for_config(const char *method, json_t *params, struct error *error);

@@ -71,12 +71,12 @@ void rpc_register(struct rpc_method *method);
 #define RPC_METHOD(name)                                                                           \
     RPC_METHOD_THAT(__builtin_strstr(#name, "_get_") ? RPC_LOOKS : RPC_CHANGES, name)
 
-/* Any thread. NULL when there is none. */
+/* Returns the method of this name, or NULL. Any thread may call it. */
 const struct rpc_method *rpc_find(const char *name);
-/* With the control lock. */
+/* Runs a method's handler, with the control lock. */
 json_t *rpc_call(const char *name, json_t *params, struct error *error);
 
-/* Any thread. The code and the text that a client is given. */
+/* These return the code and the text that a client is given. Any thread may call them. */
 int rpc_error_code(const struct error *error);
 const char *rpc_error_text(const struct error *error, char *text, size_t size);
 

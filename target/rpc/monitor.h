@@ -18,5 +18,5 @@ extern __thread bool serving_monitor;
  */
 void monitor_begin_turn(void);
 void monitor_end_turn(void);
-/* With the control lock. Makes the call if it is allowed. */
+/* Makes the call if it is allowed. It runs with the control lock. */
 json_t *monitor_call(const char *method, json_t *params, struct error *error);

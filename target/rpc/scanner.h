@@ -1,4 +1,6 @@
-/* Follows the nesting of JSON text, a byte at a time, without parsing it. Any thread. */
+/*
+ * Follows the nesting of JSON text, a byte at a time, without parsing it. Any thread may use this.
+ */
 #pragma once
 
 #include "base/util.h"
@@ -6,7 +8,7 @@
 #define JSON_TEXT_BYTES_MAX (16 * MIB)
 #define JSON_DEPTH_MAX 64
 
-/* Starts as all zeros. */
+/* It starts as all zeros. */
 struct scanner {
     int depth;
     bool in_string, escaped;

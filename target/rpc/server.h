@@ -3,7 +3,7 @@
 
 #include "base/socket.h"
 
-/* From the main thread, in this order. Clients that come before the start wait for it. */
+/* The main thread calls these in this order. Clients that come before the start wait for it. */
 int rpc_server_listen(const char *path, gid_t group, struct error *error);
 /* Adds the read-only socket (target/rpc/monitor.h), unless `path` is NULL. */
 int rpc_server_listen_monitor(const char *path, gid_t group, struct error *error);

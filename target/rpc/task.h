@@ -1,6 +1,7 @@
 /*
  * Runs a task (base/control.h) on a thread of its own. A wait for a device cannot be called off,
- * but whoever wanted the result can stop waiting. With the control lock, outside a task.
+ * but whoever wanted the result can stop waiting. All of this runs with the control lock, outside a
+ * task.
  */
 #pragma once
 

@@ -4,8 +4,8 @@
 #include "base/util.h"
 
 /*
- * With the control lock. Gives it up until something has changed, and gives up the task's claims
- * for good. Returns false at the deadline, or at shutdown.
+ * Gives it up until something has changed, and gives up the task's claims for good. Returns false
+ * at the deadline, or at shutdown. It runs with the control lock.
  */
 bool rpc_wait_for_change(uint64_t deadline_ns);
 /* At shutdown. Makes those waits return false, now and from now on. */

@@ -26,9 +26,9 @@ extern struct spdk_settings {
  * first call that only a configuration saved by SPDK has. Those come before any disk.
  */
 void spdk_adapt_call(const char *method, json_t *params, bool *from_spdk);
-/* Whether --rpcs-allowed lets clients call this method. */
+/* Returns whether --rpcs-allowed lets clients call this method. */
 bool spdk_allows_method(const char *method);
-/* The same, as an error. As in SPDK, such a method is not found. */
+/* Does the same, and fills in an error. As in SPDK, such a method is not found. */
 int spdk_check_allowed(const char *method, struct error *error);
 /* Takes the failure of a call in the configuration file. Logs it and returns true, to go on. */
 bool spdk_forgives(const struct error *failure);

@@ -1,4 +1,7 @@
-/* The flags that the daemon has because SPDK's vhost has them. Before there are threads. */
+/*
+ * The flags that the daemon has because SPDK's vhost has them. All of this runs before there are
+ * threads.
+ */
 #pragma once
 
 #include "target/flags.h"

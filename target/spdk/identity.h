@@ -1,4 +1,4 @@
-/* Which disks tell their guests what SPDK told them. With the control lock. */
+/* Which disks tell their guests what SPDK told them. All of this runs with the control lock. */
 #pragma once
 
 #include "bdev/core/bdev.h"
@@ -7,7 +7,7 @@
 #define SPDK_LABEL_KEY "ringway/identity"
 #define SPDK_LABEL_VALUE "spdk"
 
-/* Whether a disk on this bdev does, unless its call says otherwise. */
+/* Returns whether a disk on this bdev does so, unless its call says otherwise. */
 bool spdk_identity_is_default(const struct bdev *bdev);
 /*
  * Reads a call's `identity`, which may be NULL. A record would have it if it were SPDK's, so with

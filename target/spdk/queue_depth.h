@@ -8,9 +8,11 @@
 
 #include "bdev/core/bdev.h"
 
-/* With the control lock. Adds the figures to an entry of bdev_get_iostat, if it is sampled. */
+/*
+ * Adds the figures to an entry of bdev_get_iostat, if it is sampled. It runs with the control lock.
+ */
 void queue_depth_describe(const struct bdev *bdev, json_t *entry);
-/* With the control lock, as a bdev is removed. */
+/* Stops sampling a bdev that is being removed. It needs the control lock. */
 void queue_depth_forget(const struct bdev *bdev);
-/* Once no more calls come, and before the reactors stop. */
+/* Stops the thread, once no more calls come and before the reactors stop. */
 void queue_depth_stop(void);

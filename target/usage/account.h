@@ -1,4 +1,4 @@
-/* An account of usage, and the file that holds them all. Off the reactors. */
+/* An account of usage, and the file that holds them all. All of this runs off the reactors. */
 #pragma once
 
 #include <jansson.h>
@@ -26,10 +26,11 @@ struct account {
 TAILQ_HEAD(account_list, account);
 
 json_t *account_describe(const struct account *account, const struct balance *balance);
-/* The same with what only the file has. */
+/* Describes it likewise, and adds what only the file has. */
 json_t *account_to_file(const struct account *account, const struct balance *balance);
 
-/* Appends the saved accounts. A damaged file is logged and set aside, since disks must be served.
+/*
+ * Appends the saved accounts. A damaged file is logged and set aside, since disks must be served.
  */
 int accounts_read(const char *folder, struct account_list *accounts, struct error *error);
 /* Replaces the file durably with this list of account_to_file(). Returns 0 or a negative errno. */

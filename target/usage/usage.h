@@ -1,5 +1,5 @@
 /*
- * The accounts of usage, for billing. Off the reactors.
+ * The accounts of usage, for billing. All of this runs off the reactors.
  *
  * An account holds the traffic of one disk, for as long as that disk has one bdev and one set of
  * labels. It goes on through reconnections and restarts. It is closed when the disk is deleted or
@@ -14,18 +14,24 @@
 
 #include "vhost/session/controller.h"
 
-/* Before there are controllers. `folder` may be NULL, and then nothing is saved. */
+/*
+ * Loads the accounts, before there are controllers. `folder` may be NULL, and then nothing is
+ * saved.
+ */
 int usage_open(const char *folder, struct error *error);
-/* After the controllers have gone. It waits two seconds at most for the last save. */
+/* Saves for the last time, after the controllers have gone. It waits two seconds at most. */
 void usage_close(void);
 
 /* The rest need the control lock. This one follows a change of the controller's labels. */
 void usage_relabel(struct vhost_controller *controller);
-/* The same, for a change of the labels of a volume. */
+/* This one follows a change of a volume's labels. */
 void usage_relabel_users(const struct bdev *bdev);
 /* Returns a list of all accounts, the oldest first. */
 json_t *usage_describe(void);
 /* Drops the closed accounts whose ids are keys of `ids`. If one is open, it drops none. */
 int usage_forget(const json_t *ids, struct error *error);
-/* In a task. Returns once all traffic up to now is saved. The call's time-out is its deadline. */
+/*
+ * Returns once all traffic up to now is saved. The call's time-out is its deadline. It runs in a
+ * task.
+ */
 int usage_save(struct error *error);

@@ -1,4 +1,4 @@
-/* Turns a request's descriptors into buffers. On the queue's reactor. */
+/* Turns a request's descriptors into buffers. All of this runs on the queue's reactor. */
 #pragma once
 
 #include "vhost/ring/queue.h"

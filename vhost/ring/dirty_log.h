@@ -14,6 +14,9 @@ struct dirty_log {
     uint64_t bytes;
 };
 
-/* Any thread. `host` is where a range within one region of `memory` is mapped. */
+/*
+ * Marks the pages of a range, which lies within one region of `memory` and is mapped at `host`. Any
+ * thread may call it.
+ */
 void dirty_log_mark(const struct dirty_log *log, const struct guest_memory *memory,
                     const void *host, uint64_t bytes);

@@ -1,5 +1,5 @@
 /*
- * Why a queue that has work does not take it. On the queue's reactor.
+ * Why a queue that has work does not take it. All of this runs on the queue's reactor.
  *
  * - A rate limit that an earlier stop overdrew: see struct queue_hold.
  * - An address that a deferred request lacks. The IOMMU is asked for it. Or the front end has just

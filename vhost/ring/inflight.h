@@ -1,7 +1,7 @@
 /*
  * The memory that a front end keeps for us across a restart, with one in-flight record for each
- * queue. The records are equally far apart. What is in them is in vhost/ring/ring.h. Off the
- * reactors.
+ * queue. The records are equally far apart. What is in them is in vhost/ring/ring.h. All of this
+ * runs off the reactors.
  */
 #pragma once
 

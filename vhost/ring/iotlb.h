@@ -30,7 +30,7 @@ struct iotlb_miss {
  */
 struct iotlb *iotlb_with(const struct iotlb *table, struct iotlb_entry range);
 bool iotlb_overlaps(const struct iotlb *table, uint64_t first, uint64_t last);
-/* Whether the table gives all of `range` already, with the same place and permissions. */
+/* Returns whether the table gives all of `range` already, with the same place and permissions. */
 bool iotlb_contains(const struct iotlb *table, struct iotlb_entry range);
 
 /*

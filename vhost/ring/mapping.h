@@ -19,7 +19,7 @@ void mapping_guard_install(void);
 /* Returns where `offset` is mapped. Refuses a range that the file does not cover. */
 void *mapping_of_file(struct mapping **mapping, int fd, uint64_t offset, uint64_t bytes,
                       struct error *error);
-/* A mapping of our own of the pages that `shared` maps, for when we have no descriptor. */
+/* Maps the pages of `shared` a second time, for when there is no descriptor. */
 void *mapping_of_mapping(struct mapping **mapping, void *shared, size_t bytes, struct error *error);
 /* Both of these accept NULL. */
 void mapping_free(struct mapping *mapping);

@@ -16,7 +16,7 @@ struct guest_region {
     struct mapping *mapping;
 };
 
-/* Starts as all zeros. */
+/* It starts as all zeros. */
 struct guest_memory {
     unsigned count;
     struct guest_region regions[VHOST_REGIONS_MAX]; /* the largest first */
@@ -36,10 +36,13 @@ void guest_memory_swap(struct guest_memory *one, struct guest_memory *other);
 /* The rest may run on reactors. */
 bool guest_memory_is_lost(const struct guest_memory *memory);
 
-/* For guest_memory_region(). */
+/* This is the slow path of guest_memory_region(). */
 const struct guest_region *guest_memory_search(const struct guest_memory *memory, uint64_t address);
 
-/* Most guests have their memory in two regions: below and above the PCI hole. */
+/*
+ * Returns the region that has this address, or NULL. Most guests have their memory in two: below
+ * and above the PCI hole.
+ */
 static ALWAYS_INLINE const struct guest_region *
 guest_memory_region(const struct guest_memory *memory, uint64_t address)
 {
@@ -64,7 +67,7 @@ static ALWAYS_INLINE void *guest_memory_at(const struct guest_memory *memory, ui
     return likely(bytes <= region->size - offset) ? region->host + offset : NULL;
 }
 
-/* Cuts *bytes down to what lies in one region. NULL when `address` is in none. */
+/* Cuts *bytes down to what lies in one region. It returns NULL when `address` is in none. */
 void *guest_memory_piece(const struct guest_memory *memory, uint64_t address, uint64_t *bytes);
 /* These two are the same, for an address of the front end's. */
 void *guest_memory_at_front_end(const struct guest_memory *memory, uint64_t address,

@@ -1,11 +1,14 @@
-/* Which reactor serves which queue: the decisions alone. Off the reactors. */
+/* Which reactor serves which queue: the decisions alone. All of this runs off the reactors. */
 #pragma once
 
 #include "base/reactor.h"
 
-/* Of the `allowed` reactors, by index, those on `numa_nodes`; or all of them, if none is. */
+/*
+ * Returns those of the `allowed` reactors, by index, that are on `numa_nodes`; or all of them, if
+ * none is.
+ */
 uint64_t placement_near(uint64_t allowed, uint64_t numa_nodes);
-/* Of the `allowed` reactors, one that has the fewest queues. */
+/* Returns one of the `allowed` reactors that has the fewest queues. */
 struct reactor *placement_choose(uint64_t allowed);
 
 /* Counts a queue against its reactor's limit. */

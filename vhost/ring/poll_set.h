@@ -1,7 +1,7 @@
 /*
  * The queues of one reactor. The busy ones are polled in every turn. The quiet ones are looked at
  * every few microseconds, so that hundreds of them cost a busy neighbour next to nothing, and ask
- * for kicks once the reactor has slept. On that reactor only.
+ * for kicks once the reactor has slept. All of this runs on that reactor only.
  */
 #pragma once
 

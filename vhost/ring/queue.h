@@ -193,7 +193,7 @@ void vhost_queue_break(struct vhost_queue *queue, const char *reason);
 /* During a migration, these mark the ring's pages in the dirty log after a store to them. */
 void vhost_queue_log_ring(const struct vhost_queue *queue);
 void vhost_queue_log_part(const struct vhost_queue *queue, const void *start, enum ring_part part);
-/* Whether `test` holds for any request that has its buffers, and has not been published. */
+/* Returns whether `test` holds for any request that has its buffers, and has not been published. */
 bool vhost_queue_any_begun(const struct vhost_queue *queue,
                            bool (*test)(const struct vhost_request *request, void *context),
                            void *context);

@@ -9,7 +9,7 @@
  * and those wait only for storage: a command that needs a barrier is never blocked, and is not
  * active until it holds it. None of it needs a queue to be running, or any lock.
  *
- * On reactors.
+ * All of this runs on reactors.
  */
 #pragma once
 

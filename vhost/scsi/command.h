@@ -1,4 +1,7 @@
-/* What the code of a SCSI operation is given, and how it ends a command. On reactors. */
+/*
+ * What the code of a SCSI operation is given, and how it ends a command. All of this runs on
+ * reactors.
+ */
 #pragma once
 
 #include "vhost/scsi/disk.h"
@@ -30,7 +33,9 @@ struct scsi_operation {
 
 /* Returns the operation for a CDB. An unsupported one gets an operation that refuses it. */
 const struct scsi_operation *scsi_find_operation(const uint8_t *cdb);
-/* For a command that is active. `lun` may be NULL. */
+/*
+ * Returns whether the LUN supports an operation, for a command that is active. `lun` may be NULL.
+ */
 bool scsi_supports(const struct scsi_lun *lun, const struct scsi_operation *operation);
 /* Returns the index of the first CDB byte that has a reserved or unsupported bit set, or 0. */
 unsigned scsi_find_reserved_bits(const struct scsi_operation *operation, const uint8_t *cdb);
@@ -41,7 +46,7 @@ void scsi_end_with(struct scsi_command *command, enum scsi_status status);
 void scsi_overrun(struct scsi_command *command);
 void scsi_fail(struct scsi_command *command, enum scsi_sense sense);
 void scsi_fail_field(struct scsi_command *command, unsigned cdb_byte);
-/* For the field that has the length of the range. */
+/* This one blames the field that has the length of the range. */
 void scsi_fail_length(struct scsi_command *command);
 void scsi_fail_parameter(struct scsi_command *command, unsigned data_byte);
 void scsi_fail_compare(struct scsi_command *command, uint32_t data_byte);

@@ -1,4 +1,6 @@
-/* A logical unit: what the LUNs that lead to one bdev have in common. For vhost/scsi/ only. */
+/*
+ * A logical unit: what the LUNs that lead to one bdev have in common. It is for vhost/scsi/ only.
+ */
 #pragma once
 
 #include "vhost/scsi/reservation.h"
@@ -83,7 +85,10 @@ static inline struct scsi_lane *lane_of(const struct scsi_lun *lun)
     return &lun->lanes[reactor_self->index];
 }
 
-/* Its disk may have other readers, who never agreed to share it. It must not affect them. */
+/*
+ * Returns whether the LUN's disk may have other readers who never agreed to share it. It must not
+ * affect them.
+ */
 static inline bool is_isolated(const struct scsi_lun *lun)
 {
     return lun->options.read_only && !lun->options.shared;
@@ -99,15 +104,21 @@ static inline void scsi_raise(struct scsi_lun *lun, enum scsi_attention attentio
     __atomic_fetch_or(&lun->attentions, BIT(attention), __ATOMIC_RELEASE);
 }
 
-/* The most that a COMPARE AND WRITE takes. */
+/* Returns the most blocks that a COMPARE AND WRITE takes. */
 static inline unsigned compare_blocks_max(const struct scsi_lun *lun)
 {
     return LANE_BUFFER_BYTES >> lun->block_shift;
 }
 
-/* To be called when a lane has closed or opened, or its borrowers have changed. */
+/* This must be called when a lane has closed or opened, or its borrowers have changed. */
 void lane_watch(struct scsi_lane *lane);
-/* Under a barrier across the disk. Derives what each LUN is denied from modes and reservations. */
+/*
+ * Derives what each LUN is denied from modes and reservations. It runs under a barrier across the
+ * disk.
+ */
 void scsi_disk_update_access(struct scsi_disk *disk);
-/* An identifier in NAA's locally assigned format. It must never change. Any thread. */
+/*
+ * Makes an identifier in NAA's locally assigned format, which must never change. Any thread may
+ * call it.
+ */
 void scsi_make_naa(uint8_t naa[8], const uuid_t space, const char *name);

@@ -1,4 +1,6 @@
-/* The persistent reservations of one disk (SPC-4, 5.13), as a plain value. Any thread. */
+/*
+ * The persistent reservations of one disk (SPC-4, 5.13), as a plain value. Any thread may use this.
+ */
 #pragma once
 
 #include "base/name.h"
@@ -56,13 +58,13 @@ static inline bool reservation_type_is_valid(unsigned type)
            (type >= WRITE_EXCLUSIVE_REGISTRANTS && type <= EXCLUSIVE_ACCESS_ALL);
 }
 
-/* `index` is a registrant's. */
+/* Returns whether the registrant with this index holds the reservation. */
 static inline bool reservation_is_held_by(const struct reservations *state, int index)
 {
     return state->type >= WRITE_EXCLUSIVE_ALL || (state->type && state->holder == index);
 }
 
-/* The kinds of access, as enum scsi_access, that conflict for this initiator. */
+/* Returns the kinds of access, as enum scsi_access, that conflict for this initiator. */
 unsigned reservations_deny(const struct reservations *state, const char *initiator);
 /* Returns the initiator's index among the registrants, or -1. */
 int reservations_find(const struct reservations *state, const char *initiator);

@@ -54,7 +54,7 @@ enum scsi_change {
     SCSI_LUN_RESIZED,
 };
 
-/* Starts as all zeros, but for `name` and `changed`. */
+/* It starts as all zeros, but for `name` and `changed`. */
 struct scsi_port {
     const char *name; /* the initiator's identity in reservations */
     bool migratable;  /* then it has no reservations, since they could not follow the VM */
@@ -169,13 +169,15 @@ void scsi_execute(const struct scsi_port *port, uint8_t target, unsigned lun,
 void scsi_manage(const struct scsi_port *port, uint8_t target, unsigned lun,
                  enum scsi_function function, struct scsi_command *command);
 
-/* Any thread. The serial that the guest sees. Returns its length. */
+/* Fills in the serial that the guest sees, and returns its length. Any thread may call it. */
 size_t scsi_lun_serial(const struct scsi_lun *lun, char serial[SCSI_SERIAL_BYTES_MAX + 1]);
 
-/* With the control lock. Commands to other LUNs go on meanwhile. */
+/* Adds a LUN, with the control lock. Commands to other LUNs go on meanwhile. */
 int scsi_port_attach(struct scsi_port *port, unsigned target, unsigned lun, struct bdev *bdev,
                      struct scsi_lun_options options, struct error *error);
-/* -EBUSY if adding or removing this LUN could mean waiting for remote storage that is away. */
+/*
+ * Returns -EBUSY if adding or removing this LUN could mean waiting for remote storage that is away.
+ */
 int scsi_check_unstuck(const struct scsi_lun *lun, struct error *error);
 /* Waits for the LUN's commands, and frees it. */
 void scsi_port_detach(struct scsi_lun *lun);
@@ -195,7 +197,7 @@ static inline struct scsi_lun *scsi_find_lun(const struct scsi_target *target, u
     return target && number < SCSI_LUNS ? load_acquire(&target->luns[number]) : NULL;
 }
 
-/* The LUN with the lowest number from `first` on. `target` may be NULL. */
+/* Returns the LUN with the lowest number from `first` on, or NULL. `target` may be NULL. */
 static inline struct scsi_lun *scsi_next_lun(const struct scsi_target *target, unsigned first)
 {
     struct scsi_lun *lun = NULL;

@@ -1,4 +1,4 @@
-/* SCSI's numbers, and its big-endian fields. Any thread. */
+/* SCSI's numbers, and its big-endian fields. Any thread may use this. */
 #pragma once
 
 #include <endian.h>
@@ -53,7 +53,7 @@ enum {
 #define CDB_CACHE_HINTS 0x16
 #define CDB_GROUP 0x1f
 
-/* By the operation code's group. 0: reserved or variable. */
+/* Returns a CDB's length by its operation code's group, or 0 if that is reserved or variable. */
 static inline unsigned cdb_bytes(uint8_t opcode)
 {
     static const uint8_t bytes[8] = {6, 10, 10, 0, 16, 12, 0, 0};

@@ -1,4 +1,7 @@
-/* Who may use a controller: the owner, group and mode of its socket. Off the reactors. */
+/*
+ * Who may use a controller: the owner, group and mode of its socket. All of this runs off the
+ * reactors.
+ */
 #pragma once
 
 #include <sys/socket.h>
@@ -13,7 +16,7 @@ struct access_options {
     const char *owner, *group, *mode;
 };
 
-/* Starts as all zeros. */
+/* It starts as all zeros. */
 struct access {
     char owner[NAME_BYTES], group[NAME_BYTES], mode[8]; /* as given; empty for the default */
     uid_t uid;
@@ -28,5 +31,7 @@ bool access_is_default(const struct access *access);
 
 /* Makes a socket's file say the same. A daemon that may not give files away uses an ACL. */
 int access_apply(const struct access *access, const char *path, struct error *error);
-/* Whether the mode lets the peer of `socket` write. Root and the daemon's user always may. */
+/*
+ * Returns whether the mode lets the peer of `socket` write. Root and the daemon's user always may.
+ */
 bool access_admits(const struct access *access, int socket, struct ucred peer);

@@ -1,6 +1,7 @@
 /*
  * Which front ends each controller has. This has a lock of its own that is never held over a wait,
- * so it answers while a session holds the controller's lock to drain. Any thread but a reactor.
+ * so it answers while a session holds the controller's lock to drain. Reactors must not call these
+ * functions.
  *
  * A controller lives for as long as it has a session, from session_admit() to session_leave().
  */

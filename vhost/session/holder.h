@@ -1,5 +1,5 @@
 /*
- * Which processes hold each controller's disk. Off the reactors.
+ * Which processes hold each controller's disk. All of this runs off the reactors.
  *
  * A front end holds it from SET_OWNER, or its first kick descriptor, until it closes its socket.
  * One whose daemon has gone has not let go: it is "absent" until it is back or its process has
@@ -39,6 +39,9 @@ bool holder_release(struct vhost_session *session);
 
 /* Fills in the absent holders of a name, and returns how many there are. */
 unsigned holders_absent(const char *name, pid_t pids[CONTROLLER_SESSIONS_MAX]);
-/* For a controller that is not published yet. Refuses other data under an absent holder. */
+/*
+ * Refuses a controller that is not published yet if it has other data than an absent holder was
+ * using.
+ */
 int holders_check_disk(const struct vhost_controller *controller, struct error *error);
 void holders_forget(const char *name);

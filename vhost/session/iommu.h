@@ -1,7 +1,7 @@
 /*
  * A session behind a guest's IOMMU (vhost-user, "IOMMU support"). Rings and buffers are then named
  * by the driver's addresses, and we may touch only what the front end has translated for us. What
- * is lacking is asked for, one address at a time. With the controller's lock.
+ * is lacking is asked for, one address at a time. All of this runs with the controller's lock.
  */
 #pragma once
 

@@ -12,9 +12,11 @@ uint64_t message_protocol_features(const struct vhost_controller *controller);
 /* Checks a message, but not its descriptors. The payload must be zeros past its `size`. */
 int message_check(const struct vhost_session *session, const struct vhost_message *message,
                   struct error *error);
-/* Whether a checked message may come with descriptors. */
+/* Returns whether a checked message may come with descriptors. */
 bool message_takes_fds(const struct vhost_message *message);
-/* Whether the front end waits for a payload. Then a failure can be told only by hanging up. */
+/*
+ * Returns whether the front end waits for a payload. Then a failure can be told only by hanging up.
+ */
 bool message_has_reply(const struct vhost_session *session, const struct vhost_message *message);
 /*
  * Carries a checked message out, under the controller's lock. It waits for the session's I/O where

@@ -16,7 +16,7 @@ struct meter {
     _Alignas(CACHE_LINE) struct traffic traffic;
 };
 
-/* On a reactor. */
+/* It runs on a reactor. */
 static inline void meter_count(struct meter *meters, bool is_write, uint64_t bytes)
 {
     struct traffic *traffic = &meters[reactor_self->index].traffic;
@@ -25,7 +25,7 @@ static inline void meter_count(struct meter *meters, bool is_write, uint64_t byt
     counter_add(&traffic->bytes[is_write], bytes);
 }
 
-/* Any thread. Returns the sum over all reactors, which never falls. */
+/* Returns the sum over all reactors, which never falls. Any thread may call it. */
 static inline struct traffic meter_read(const struct meter *meters)
 {
     struct traffic sum = {0};

@@ -1,4 +1,6 @@
-/* Opens the file or kernel block device behind a bdev, safely. Off the reactors. */
+/*
+ * Opens the file or kernel block device behind a bdev, safely. All of this runs off the reactors.
+ */
 #pragma once
 
 #include <sys/stat.h>
@@ -24,13 +26,19 @@ struct backing {
 /* How long an open waits for a holder, which may be a dead daemon whose I/O is ending. */
 extern __thread uint64_t backing_lock_timeout_ns;
 
-/* Locks it against other processes and bdevs, and refuses it while it is mounted. With an
- * `identity`, opens the device that has it, and `path` is only where to look first. */
+/*
+ * Opens a file or device, locks it against other processes and bdevs, and refuses it while it is
+ * mounted. With an `identity`, it opens the device that has it, and `path` is only where to look
+ * first.
+ */
 int backing_open(struct backing *backing, const char *path, const char *identity,
                  enum backing_access access, struct error *error);
-/* As identity_matches(), for what has been opened. */
+/* Does as identity_matches(), for a backing that is open. */
 bool backing_has_identity(const struct backing *backing, const char *identity);
-/* Opens the same file again, with other flags and without its locks. A descriptor or an errno. */
+/*
+ * Opens the same file again, with other flags and without its locks. It returns the descriptor or a
+ * negative errno.
+ */
 int backing_reopen(const struct backing *backing, int flags);
 void backing_close(struct backing *backing);
 int backing_size(const struct backing *backing, uint64_t *bytes, struct error *error);

@@ -1,4 +1,7 @@
-/* Tells a disk image in a container, or a packed one, from a raw disk. Off the reactors. */
+/*
+ * Tells a disk image in a container, or a packed one, from a raw disk. All of this runs off the
+ * reactors.
+ */
 #pragma once
 
 #include "bdev/backends/file/backing.h"

@@ -1,5 +1,5 @@
 /*
- * What the two kinds of file bdev share. For bdev/backends/file/ only.
+ * What the two kinds of file bdev share. It is for bdev/backends/file/ only.
  *
  * A reactor gives the kernel only what it can begin at once (RWF_NOWAIT), and all else goes to the
  * file's own threads. io_uring's workers are never used: a reactor's files would share their number
@@ -52,7 +52,7 @@ static inline struct file_bdev *file_of(const struct bdev *bdev)
     return container_of(bdev, struct file_bdev, bdev);
 }
 
-/* With the control lock. */
+/* These run with the control lock. */
 int file_create(struct file_engine *engine, const struct bdev_file_options *options,
                 struct bdev **created, struct error *error);
 void file_destroy(struct bdev *bdev);
@@ -60,18 +60,22 @@ void file_probe(struct bdev *bdev, struct bdev_finding *finding);
 int file_worker_start(struct file_bdev *file);
 void file_worker_stop(struct file_bdev *file);
 
-/* For bdev_ops. */
+/* These two serve `extent` and `stamp` of bdev_ops. */
 int file_extent(struct bdev *bdev, struct bdev *since, uint64_t offset, struct bdev_extent *extent);
 uint64_t file_modified_ns(struct bdev *bdev);
 
-/* On a reactor. Has the worker serve any request with blocking calls. */
+/* Has the worker serve any request with blocking calls. It runs on a reactor. */
 void file_worker_submit(struct file_bdev *file, struct bdev_io *io);
-/* On a reactor. Has a thread make the one call for a read, write or flush that has begun. */
+/*
+ * Has a thread make the one call for a read, write or flush that has begun. It runs on a reactor.
+ */
 void file_offload(struct file_bdev *file, struct bdev_io *io);
-/* On a reactor. Ends a request that has begun, with a count of bytes or a negative errno. */
+/*
+ * Ends a request that has begun, with a count of bytes or a negative errno. It runs on a reactor.
+ */
 void file_complete(struct file_bdev *file, struct bdev_io *io, long result);
 
-/* On a reactor. Ends what file_offload() took, likewise. */
+/* Ends what file_offload() took, likewise. It runs on a reactor. */
 void file_complete_offloaded(struct bdev_io *io, long result);
 
 /*
@@ -79,20 +83,23 @@ void file_complete_offloaded(struct bdev_io *io, long result);
  * keep its lock meanwhile. So the thread only begins them, in the reactor's libaio context.
  */
 extern struct file_engine aio_engine;
-/* On a reactor. Takes a place there, if there is one. */
+/* Reserves a place in that context, or returns false if it is full. It runs on a reactor. */
 bool aio_reserve(void);
-/* On a thread, for a list of requests that each have a place. */
+/* Submits a list of writes that each have a place. It runs on one of the file's threads. */
 void aio_begin_writes(struct mail *jobs);
 
-/* On the worker. All of it, or an errno. */
+/* Reads or writes the whole range, and returns 0 or a negative errno. It runs on the worker. */
 int file_transfer(int fd, bool writing, char *buffer, size_t length, uint64_t offset);
-/* On the worker. Serves the stretch from `offset` to `end` of a read, a write or a write-zeroes. */
+/*
+ * Serves the stretch from `offset` to `end` of a read, a write or a write-zeroes. It runs on the
+ * worker.
+ */
 int file_emulate(struct file_bdev *file, const struct bdev_io *io, uint64_t offset, uint64_t end,
                  uint32_t alignment);
-/* Whether direct I/O with this alignment takes a request as it is. */
+/* Returns whether direct I/O with this alignment takes a request as it is. */
 bool file_is_aligned(const struct bdev_io *io, uint32_t alignment);
 
-/* In a request's scratch. */
+/* A file bdev keeps this in a request's scratch. */
 struct file_request {
     struct file_bdev *file;
     struct range_use use; /* for a write that has begun */
@@ -112,7 +119,10 @@ static inline struct file_bdev *file_of_io(struct bdev_io *io)
     return bdev_io_scratch(io, struct file_request)->file;
 }
 
-/* On a reactor. True if the engine is to serve the request. Otherwise a thread has it. */
+/*
+ * Returns true if the engine is to serve the request. Otherwise a thread has it. It runs on a
+ * reactor.
+ */
 static ALWAYS_INLINE bool file_begin(struct file_bdev *file, struct bdev_io *io)
 {
     struct file_request *request = bdev_io_scratch(io, struct file_request);

@@ -1,4 +1,4 @@
-/* What sysfs says of a kernel block device. Off the reactors. */
+/* What sysfs says of a kernel block device. All of this runs off the reactors. */
 #pragma once
 
 #include <sys/types.h>
@@ -7,9 +7,12 @@
 
 #define DEVICE_FOLDER_BYTES 48
 
-/* Returns `folder`. */
+/* Writes the path of the device's folder in sysfs, and returns `folder`. */
 const char *device_folder(dev_t device, char folder[DEVICE_FOLDER_BYTES]);
-/* The path of an attribute of the device or, for a partition, of its disk. Has PATH_MAX bytes. */
+/*
+ * Returns the path of an attribute of the device or, for a partition, of its disk. `path` has room
+ * for PATH_MAX bytes.
+ */
 const char *disk_attribute(const char *folder, const char *name, char *path);
-/* Its value, or 0 when there is none. */
+/* Returns an attribute's value, or 0 when there is none. */
 unsigned long disk_number(const char *folder, const char *name);

@@ -31,11 +31,11 @@ struct file_threads {
     bool stopping;
 };
 
-/* Off the reactors. Stopping needs every job to have been performed. */
+/* These run off the reactors. Stopping needs every job to have been performed. */
 int file_threads_start(struct file_threads *threads, void (*perform)(struct mail *, enum job_kind));
 void file_threads_stop(struct file_threads *threads);
 
-/* On a reactor. */
+/* It runs on a reactor. */
 static inline void file_threads_post(struct file_threads *threads, struct mail *job,
                                      enum job_kind kind)
 {

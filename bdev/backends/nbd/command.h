@@ -1,7 +1,7 @@
 /*
  * A slot's work, as the commands that this server takes. It may need several, one after another:
- * for a server with a small limit, one that cannot write zeros, or one without FUA. For a disk's
- * worker only.
+ * for a server with a small limit, one that cannot write zeros, or one without FUA. It is for a
+ * disk's worker only.
  */
 #pragma once
 
@@ -27,5 +27,5 @@ struct command {
  * with or without an error. A failure of the connection ends nothing: it is left in the link.
  */
 bool command_advance(struct command *command, struct link *link);
-/* What its bdev request ends with. */
+/* Returns the status that the slot's bdev request ends with. */
 int command_status(const struct command *command);

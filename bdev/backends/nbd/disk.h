@@ -1,4 +1,4 @@
-/* An NBD bdev, whose worker hands a remote's slots to libnbd. For bdev/backends/nbd/ only. */
+/* An NBD bdev, whose worker hands a remote's slots to libnbd. It is for bdev/backends/nbd/ only. */
 #pragma once
 
 #include "bdev/backends/nbd.h"
@@ -42,7 +42,7 @@ struct nbd_disk {
     unsigned holds;
 };
 
-/* Any thread but a reactor. Frees the disk with the last hold. */
+/* Drops a reference, and frees the disk with the last one. Reactors must not call it. */
 void nbd_disk_release(struct nbd_disk *disk);
-/* The worker's thread. It has a hold. */
+/* This is the worker's thread. It owns a reference to the disk. */
 void *nbd_worker_main(void *disk);

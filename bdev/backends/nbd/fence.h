@@ -1,5 +1,5 @@
 /*
- * Keeps a stale write from landing after a newer one. For a disk's worker only.
+ * Keeps a stale write from landing after a newer one. It is for a disk's worker only.
  *
  * A write that was in flight on a lost connection may still be carried out, and NBD has no way to
  * ask. Sending it again is harmless, since both have the same data. A newer write to its range is
@@ -12,7 +12,7 @@
 
 #define FENCE_RANGES 512
 
-/* Starts as all zeros. */
+/* It starts as all zeros. */
 struct fence {
     uint64_t until_ns; /* UINT64_MAX until fence_count_down() */
     unsigned count;
@@ -22,6 +22,9 @@ struct fence {
 };
 
 void fence_add(struct fence *fence, uint64_t offset, uint64_t length);
-/* For when there is a connection, and no retry is left. Only the first call starts the clock. */
+/*
+ * Starts the last `fence_ms`, once there is a connection and no retry is left. Later calls do
+ * nothing.
+ */
 void fence_count_down(struct fence *fence, uint32_t fence_ms);
 bool fence_holds(const struct fence *fence, const struct remote_io *io);

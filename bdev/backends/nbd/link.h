@@ -1,4 +1,4 @@
-/* One connection to an NBD server. For a disk's worker only. */
+/* One connection to an NBD server. It is for a disk's worker only. */
 #pragma once
 
 #include <libnbd.h>
@@ -30,5 +30,5 @@ void link_poll(struct link *link, int wake_fd, uint64_t deadline_ns);
 void link_accept(struct link *link, struct nbd_options *options, bool is_first);
 /* Takes libnbd's last error as the failure, unless there is one already. */
 void link_fail(struct link *link);
-/* libnbd forgets the commands in flight. The failure is kept. */
+/* Closes the connection, whereupon libnbd forgets the commands in flight. The failure is kept. */
 void link_close(struct link *link);

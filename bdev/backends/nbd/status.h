@@ -1,10 +1,13 @@
-/* Answers bdev_extent() from the server's block status, one question at a time. For the worker. */
+/*
+ * Answers bdev_extent() from the server's block status, one question at a time. It is for the
+ * worker.
+ */
 #pragma once
 
 #include "bdev/backends/nbd/disk.h"
 #include "bdev/backends/nbd/link.h"
 
-/* Starts as all zeros. */
+/* It starts as all zeros. */
 struct block_status {
     struct mail *waiting;
     struct question *asked; /* NULL once it has been answered, even if that was for lack of time */

@@ -1,4 +1,4 @@
-/* The I/O path of bdevs on PCIe drives. For bdev/backends/nvme/ only. */
+/* The I/O path of bdevs on PCIe drives. It is for bdev/backends/nvme/ only. */
 #pragma once
 
 #include "bdev/backends/nvme/drive.h"
@@ -15,9 +15,12 @@ struct nvme_channel {
     struct staging staging;
 } CACHE_ALIGNED;
 
-/* With the control lock. `may_pin` needs dma_pinning_begin(). NULL when memory is short. */
+/*
+ * These run with the control lock. `may_pin` needs dma_pinning_begin(). It returns NULL when memory
+ * is short.
+ */
 struct nvme_channel *nvme_channels_start(struct nvme_controller *controller, bool may_pin);
 void nvme_channels_stop(struct nvme_channel *channels);
 
-/* On a reactor. */
+/* It runs on a reactor. */
 void nvme_channel_submit(struct bdev *bdev, struct bdev_io *io);

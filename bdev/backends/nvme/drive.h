@@ -1,4 +1,4 @@
-/* What a drive needs of its transport, and offers to it. For bdev/backends/nvme/ only. */
+/* What a drive needs of its transport, and offers to it. It is for bdev/backends/nvme/ only. */
 #pragma once
 
 #include "bdev/backends/nvme/namespace.h"
@@ -35,8 +35,13 @@ int nvme_drive_claim_name(const char *name, struct error *error);
 /* Lists a drive, of which the caller goes on to set the transport's fields. */
 struct nvme_drive *nvme_drive_new(const char *name, const struct drive_identity *expected,
                                   void (*appeared)(struct bdev *bdev));
-/* After a failure the caller detaches it. */
+/*
+ * Registers a bdev for each namespace that can be served. After a failure the caller detaches the
+ * drive.
+ */
 int nvme_drive_add_bdevs(struct nvme_drive *drive, struct error *error);
 void nvme_bdev_destroy(struct bdev *bdev);
-/* Any thread, without the lock. It does not wait. */
+/*
+ * Has the drives looked at again soon, and does not wait. Any thread may call it, without the lock.
+ */
 void nvme_drive_on_change(void);

@@ -1,4 +1,4 @@
-/* Opens a namespace's generic device, /dev/ngXnY, safely. Off the reactors. */
+/* Opens a namespace's generic device, /dev/ngXnY, safely. All of this runs off the reactors. */
 #pragma once
 
 #include "bdev/backends/file/backing.h"

@@ -1,11 +1,14 @@
-/* Which drive is meant, whatever its PCI address is after this boot. With the control lock. */
+/*
+ * Which drive is meant, whatever its PCI address is after this boot. All of this runs with the
+ * control lock.
+ */
 #pragma once
 
 #include <uuid/uuid.h>
 
 #include "nvme/pcie/controller.h"
 
-/* Starts as all zeros. */
+/* It starts as all zeros. */
 struct drive_identity {
     char serial[sizeof(((struct nvme_identity *)0)->serial)];
     unsigned count;
@@ -21,7 +24,7 @@ void drive_identity_put(struct drive_identity *identity, struct namespace_identi
 void drive_identity_clear(struct drive_identity *identity);
 struct namespace_identity namespace_identity_of(const struct nvme_geometry *geometry);
 
-/* Whether it has another namespace under this one's number. */
+/* Returns whether it has another namespace under this one's number. */
 bool drive_identity_excludes(const struct drive_identity *identity, struct namespace_identity ns);
 /* The serial number must agree, and some namespace too if another has been replaced. */
 bool drive_identity_matches(const struct drive_identity *wanted,

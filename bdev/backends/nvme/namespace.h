@@ -12,7 +12,7 @@ struct namespace_bdev {
     uint32_t zeroes_unmap_flag;
 };
 
-/* Sets all but the operations and the limits on buffers. Off the reactors. */
+/* Sets all but the operations and the limits on buffers. It runs off the reactors. */
 void namespace_bdev_init(struct namespace_bdev *disk, const struct nvme_identity *identity,
                          const struct nvme_geometry *geometry, uint32_t max_transfer_bytes,
                          int numa_node);
@@ -42,11 +42,11 @@ static ALWAYS_INLINE struct nvme_request namespace_request(const struct namespac
     return request;
 }
 
-/* Whether a command that failed is a Write Zeroes that is to be sent again, as a write. */
+/* Returns whether a command that failed is a Write Zeroes that is to be sent again, as a write. */
 bool namespace_gives_up_zeroes(struct namespace_bdev *disk, const struct bdev_io *io,
                                const struct iovec *zeros, int status);
 
-/* One reactor's requests that are not at the drive. Starts as all zeros. */
+/* One reactor's requests that are not at the drive. It starts as all zeros. */
 struct backlog {
     struct bdev_io_list ready;   /* waiting for room */
     struct bdev_io_list resting; /* failed, and to be sent again at `due_ticks` */
@@ -54,11 +54,14 @@ struct backlog {
 };
 
 void backlog_retry_later(struct backlog *backlog, struct bdev_io *io);
-/* Whether a command that ended with `status` may succeed if it is sent again. */
+/* Returns whether a command that ended with `status` may succeed if it is sent again. */
 bool status_is_transient(int status);
 /* Logs the status, and completes the request with its errno. */
 void namespace_fail(const struct namespace_bdev *disk, struct bdev_io *io, int status);
-/* For prepare_sleep(). `must_poll`: commands are in flight whose end would wake nobody. */
+/*
+ * Returns how long the reactor may sleep, for prepare_sleep(). `must_poll` says that commands are
+ * in flight whose end would wake nobody.
+ */
 uint64_t backlog_sleep_ticks(const struct backlog *backlog, bool must_poll);
 
 static inline void backlog_wake(struct backlog *backlog)

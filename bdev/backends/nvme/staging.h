@@ -1,6 +1,7 @@
 /*
  * Pages that a drive transfers to and from in the place of buffers that it cannot reach. Each
- * reactor has its own for each drive, so a drive that hangs keeps no other's. On that reactor.
+ * reactor has its own for each drive, so a drive that hangs keeps no other's. All of this runs on
+ * that reactor.
  */
 #pragma once
 
@@ -15,16 +16,19 @@ struct staging {
     uint16_t next[STAGING_PAGES]; /* in its command, or among the free ones */
 };
 
-/* One command's pages. Starts as all zeros, which is none. */
+/* One command's pages. It starts as all zeros, which is none. */
 struct staged {
     uint16_t first, last, count;
 };
 
-/* Off the reactors. Returns false when there is no memory. */
+/* These run off the reactors. Returns false when there is no memory. */
 bool staging_init(struct staging *staging);
 void staging_destroy(struct staging *staging);
 
-/* Describes `bytes` of pages in `iov`, one page to an entry. False when too few are free. */
+/*
+ * Describes `bytes` of pages in `iov`, one page to an entry. It returns false when too few are
+ * free.
+ */
 bool staging_take(struct staging *staging, size_t bytes, struct staged *staged,
                   struct iovec iov[STAGING_COMMAND_PAGES]);
 void staging_give_back(struct staging *staging, struct staged *staged);

@@ -1,4 +1,7 @@
-/* Connections to clusters, which disks share. On the disks' threads: these may block for long. */
+/*
+ * Connections to clusters, which disks share. These functions run on the disks' threads, and may
+ * block for long.
+ */
 #pragma once
 
 #include "bdev/backends/rbd.h"

@@ -1,4 +1,4 @@
-/* An RBD bdev, whose worker hands a remote's slots to librbd. For bdev/backends/rbd/ only. */
+/* An RBD bdev, whose worker hands a remote's slots to librbd. It is for bdev/backends/rbd/ only. */
 #pragma once
 
 #include "bdev/backends/rbd/image.h"
@@ -52,7 +52,7 @@ static inline struct rbd_disk *disk_of(const struct bdev *bdev)
     return container_of(bdev, struct rbd_disk, bdev);
 }
 
-/* Any thread but a reactor. Frees the disk with the last hold. */
+/* Drops a reference, and frees the disk with the last one. Reactors must not call it. */
 void disk_release(struct rbd_disk *disk);
-/* The worker's thread. It has a hold. */
+/* This is the worker's thread. It owns a reference to the disk. */
 void *disk_worker_main(void *disk);

@@ -7,25 +7,31 @@
 /* Opens and locks it, and fences whoever had it before. On failure, nothing is left to close. */
 int image_open(struct image *image, uint64_t *size, struct error *error);
 /*
- * After -EBLOCKLISTED, with no I/O under way: opens it again on a new connection. -ESTALE says
- * that the image has been taken from us, or the turn if it was ours and is needed. After any other
- * failure, this may be tried again.
+ * Opens the image again on a new connection, after -EBLOCKLISTED and with no I/O in flight. -ESTALE
+ * says that the image has been taken from us, or the turn if it was ours and is needed. After any
+ * other failure, this may be tried again.
  */
 int image_reopen(struct image *image, bool needs_turn, struct error *error);
-/* With no I/O under way. */
+/* Closes the image, which has no I/O in flight. */
 void image_close(struct image *image);
 
-/* For a shared image, which only the holder of its turn may use. -EBUSY: another daemon has it. */
+/*
+ * Takes the turn of a shared image, which only the turn's holder may use. It returns -EBUSY while
+ * another daemon has it.
+ */
 int image_take_turn(struct image *image, struct error *error);
-/* With no I/O under way. */
+/* Gives the turn up. The image has no I/O in flight. */
 void image_yield_turn(struct image *image);
 
-/* Whether the cluster answers. */
+/* Returns 0 if the cluster answers. */
 int image_ping(struct image *image, struct error *error);
 /* Makes it at least *size bytes long, and sets *size to its length. */
 int image_grow(struct image *image, uint64_t *size, struct error *error);
 
-/* io->ended() follows on any thread, perhaps inside this call, and image_finish() is then due. */
+/*
+ * Starts a request. io->ended() follows on any thread, perhaps inside this call, and image_finish()
+ * is then due.
+ */
 void image_submit(struct image *image, struct remote_io *io);
-/* Returns 0 or a negative errno. */
+/* Releases a request that has ended, and returns 0 or a negative errno. */
 int image_finish(struct remote_io *io);

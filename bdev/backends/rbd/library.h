@@ -27,5 +27,8 @@ extern struct ceph_functions {
     CEPH_FUNCTIONS(CEPH_MEMBER)
 } ceph;
 
-/* Any thread but a reactor. Fills in `ceph`. A failure is not final: the host may be given them. */
+/*
+ * Fills in `ceph`. After a failure it may be called again, since the libraries may have been
+ * installed. Reactors must not call it.
+ */
 int ceph_load(struct error *error);

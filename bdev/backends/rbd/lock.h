@@ -9,7 +9,7 @@
  * blocklisted before the lock is broken: at once if the holder was our predecessor, and otherwise
  * when it has stopped watching the image, which is how Ceph itself tells that a client is dead.
  *
- * For image.c.
+ * It is for image.c.
  */
 #pragma once
 
@@ -19,13 +19,19 @@
 void lock_enrol(struct image *image);
 void lock_withdraw(struct image *image);
 
-/* -EBUSY: a live daemon has it. -EAGAIN: one of our own images that is being closed has. */
+/*
+ * These take the open lock and the turn. They return -EBUSY if a live daemon has it, and -EAGAIN if
+ * one of our own images that is being closed has.
+ */
 int lock_open(struct image *image, struct error *error);
 int lock_turn(struct image *image, struct error *error);
-/* On a new connection: -ESTALE if another daemon has broken a lock that the old one held. */
+/*
+ * Checks a new connection. It returns -ESTALE if another daemon has broken a lock that the old one
+ * held.
+ */
 int lock_check_kept(struct image *image, struct error *error);
 
-/* A sharer is to hold librbd's own lock only while it has the turn. */
+/* Releases librbd's own lock, which a sharer is to hold only while it has the turn. */
 void lock_release_librbd(struct image *image);
 void lock_release_turn(struct image *image);
 void lock_release_all(struct image *image);

@@ -23,9 +23,14 @@ struct reservation {
     uint64_t due; /* ticks */
 };
 
-/* Off the reactors. Takes over what `old`, which may be NULL, has saved. To be passed to free(). */
+/*
+ * Returns a bucket that takes over what `old`, which may be NULL, has saved. The caller passes it
+ * to free(). Reactors must not call it.
+ */
 struct bucket *bucket_new(uint64_t per_second, uint64_t burst, uint64_t min_quantum,
                           const struct bucket *old, uint64_t now);
 
-/* Any thread. Reserves a quantum, or up to `wanted` tokens when they are there already. */
+/*
+ * Reserves a quantum, or up to `wanted` tokens when they are there already. Any thread may call it.
+ */
 struct reservation bucket_reserve(struct bucket *bucket, uint64_t wanted, uint64_t now);

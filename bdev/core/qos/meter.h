@@ -1,4 +1,4 @@
-/* What one reactor keeps for one bdev's rate limits. For bdev/ only. */
+/* What one reactor keeps for one bdev's rate limits. It is for bdev/ only. */
 #pragma once
 
 #include "bdev/core/qos.h"

@@ -1,5 +1,5 @@
 /*
- * Shares a drive's queue among the disks that are built on it. For bdev/ only.
+ * Shares a drive's queue among the disks that are built on it. It is for bdev/ only.
  *
  * A drive serves in order of arrival, so a disk's part of its time is its part of what is in
  * flight. While several disks use a drive, each may therefore have only so much in flight, and its
@@ -15,15 +15,15 @@
 
 #include "bdev/core/request.h"
 
-/* Off the reactors. */
+/* These run off the reactors. */
 void share_attach(struct bdev *bdev);
 void share_detach(struct bdev *bdev);
 
 /* The rest is for reactors. */
 
 /*
- * For a request that was submitted to `bdev`, and is past its rate limits. Returns true if it may
- * go on. Otherwise it is passed to the bdev later.
+ * Admits a request that was submitted to `bdev`, and is past its rate limits. It returns true if
+ * the request may go on. Otherwise it keeps it, and passes it to the bdev later.
  */
 bool share_admit(struct bdev *bdev, struct bdev_io *io);
 /* Lets pass all waiting requests whose `unthrottle` is true. */

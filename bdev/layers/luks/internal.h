@@ -46,9 +46,9 @@ void luks_submit(struct bdev *bdev, struct bdev_io *io);
 int luks_ciphers_open(struct luks *luks, const struct luks_key *key, struct error *error);
 void luks_ciphers_close(struct luks *luks);
 /*
- * On a reactor, between a request's buffers and `ciphertext`, which is as long. The first only
- * reads the request's buffers. The second may overwrite `ciphertext`, and copies none of it to
- * them.
+ * These run on a reactor, and convert between a request's buffers and `ciphertext`, which is as
+ * long. The first only reads the request's buffers. The second may overwrite `ciphertext`, and
+ * copies none of it to them.
  */
 void luks_encrypt(struct luks *luks, const struct bdev_io *io, char *ciphertext);
 void luks_decrypt(struct luks *luks, const struct bdev_io *io, char *ciphertext);

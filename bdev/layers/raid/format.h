@@ -1,7 +1,7 @@
 /*
  * What a leg holds in front of its data: two copies of the superblock, and a mirror's bitmap of
- * dirty regions, one page each. docs/raid.md describes the format. Any thread but a reactor, unless
- * a function says otherwise.
+ * dirty regions, one page each. docs/raid.md describes the format. Reactors must not call these
+ * functions, unless a function says otherwise.
  */
 #pragma once
 
@@ -67,13 +67,13 @@ static inline uint32_t raid_page_bytes(uint32_t block_size)
     return MAX(block_size, 4096);
 }
 
-/* How much of a bdev's start raid_label_parse() needs. */
+/* Returns how many bytes from a bdev's start raid_label_parse() needs. */
 size_t raid_label_bytes(const struct bdev *bdev);
-/* `pages` is untrusted. */
+/* Fills in the label from `pages`, which are not trusted. */
 void raid_label_parse(struct raid_label *label, const char *pages, const struct bdev *bdev);
-/* Waits for the bdev, with no deadline. */
+/* Erases the label. It waits for the bdev, with no deadline. */
 int raid_label_erase(struct bdev *bdev, struct error *error);
 
-/* Any thread. These fill their part of a leg's pages. `host` is the host's id. */
+/* Any thread may call these. These fill their part of a leg's pages. `host` is the host's id. */
 void raid_put_super(char *pages, struct raid_super super, unsigned slot, const char *host);
 void raid_put_bitmap(char *pages, uint32_t block_size, const uint8_t *dirty);

@@ -1,5 +1,7 @@
-/* What the files of bdev/layers/raid/ share. With the control lock, unless a function says
- * otherwise. */
+/*
+ * What the files of bdev/layers/raid/ share. All of this runs with the control lock, unless a
+ * function says otherwise.
+ */
 #pragma once
 
 #include "bdev/layers/raid/format.h"
@@ -34,10 +36,11 @@ struct raid_leg {
 int leg_open(struct raid *raid, unsigned slot, struct bdev *bdev, struct error *error);
 /* Takes a leg that is not active out of its slot, which keeps its name. It does not wait. */
 void leg_release(struct raid *raid, unsigned slot);
-/* Whether all its requests have ended. */
+/* Returns whether all its requests have ended. */
 bool leg_is_idle(const struct raid_leg *leg);
 void leg_leave_out(struct raid *raid, unsigned slot, const char *why);
-/* Makes an active leg a failed one, unless it is a mirror's last in sync. Returns whether it did.
+/*
+ * Makes an active leg a failed one, unless it is a mirror's last in sync. Returns whether it did.
  */
 bool leg_retire(struct raid *raid, unsigned slot, const char *why);
 
@@ -47,18 +50,20 @@ bool leg_retire(struct raid *raid, unsigned slot, const char *why);
 int raid_gather(struct raid *raid, struct error *error);
 /* Fills raid->why on failure, whose code is -EAGAIN if the array is merely waiting. */
 int raid_assemble(struct raid *raid, struct raid_decision decision);
-/* Whether it has waited for its legs long enough to start on the word of the witness. */
+/* Returns whether it has waited for its legs long enough to start on the word of the witness. */
 bool raid_wait_has_expired(const struct raid *raid);
 /* Removes its bdev, and releases its legs. Returns a mirror's generation if it stopped cleanly. */
 uint64_t raid_stop(struct raid *raid);
 
 /* verdict.c */
 
-/* NULL if the leg's superblock is believed and of this array. Otherwise it says why not. */
+/*
+ * Returns NULL if the leg's superblock is believed and of this array, and otherwise why it is not.
+ */
 const char *leg_objection(const struct raid *raid, const struct raid_leg *leg, bool adopt);
-/* Whether the leg of `other` may hold writes that the history of `head` lacks. */
+/* Returns whether the leg of `other` may hold writes that the history of `head` lacks. */
 bool raid_has_diverged(const struct raid_super *head, const struct raid_super *other);
-/* Whether the leg of `other` is one of the members of `head`, and no older copy of one. */
+/* Returns whether the leg of `other` is one of the members of `head`, and no older copy of one. */
 bool raid_is_member(const struct raid_super *head, const struct raid_super *other);
 /* Refuses a bdev that seems to hold anything. */
 int leg_check_blank(const struct raid_leg *leg, struct error *error);
@@ -70,7 +75,7 @@ struct bdev *stripe_new(struct raid *raid, const struct raid_super *super);
 
 /* rebuild.c */
 
-/* Whether a bdev could be a leg of a mirror that is online. */
+/* Checks that a bdev could be a leg of a mirror that is online. */
 int raid_check_fit(const struct raid *raid, const struct bdev *bdev, struct error *error);
 /* Makes a waiting leg of a mirror that is online active. Unless `whole`, it is a member. */
 int raid_enlist(struct raid *raid, unsigned slot, bool whole, struct error *error);

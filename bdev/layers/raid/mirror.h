@@ -161,7 +161,10 @@ static inline struct mirror *mirror_of(const struct bdev *bdev)
     return container_of(bdev, struct mirror, common.bdev);
 }
 
-/* Any thread. Of a drop and a change of `claimed` that race, one side sees the other. */
+/*
+ * Any thread may call these three. Of a drop and a change of `claimed` that race, one side sees the
+ * other.
+ */
 static inline unsigned mirror_live(const struct mirror *mirror)
 {
     return __atomic_load_n(&mirror->masks, __ATOMIC_SEQ_CST) & 0xff;
@@ -181,7 +184,7 @@ static inline bool mirror_owes_commit(const struct mirror *mirror)
 
 void mirror_submit(struct bdev *bdev, struct bdev_io *io);
 void mirror_submit_inside(struct bdev *bdev, struct bdev_io *io);
-/* False if it is the last leg in sync, which stays. */
+/* Drops a leg, or returns false if it is the last in sync, which stays. */
 bool mirror_drop(struct mirror_leg *leg, int failure);
 /* Drops those of the `overdue` legs that the mirror can do without. */
 void mirror_drop_overdue(struct mirror *mirror, unsigned overdue);
@@ -189,19 +192,23 @@ void mirror_drop_overdue(struct mirror *mirror, unsigned overdue);
 void mirror_abandon_dropped(void *mirror);
 /* Sets `touched` for each region with a write in flight here. */
 void mirror_touch_active(struct mirror *mirror);
-/* Off the reactors. */
+/* These run off the reactors. */
 void mirror_requests_init(struct mirror *mirror);
 void mirror_requests_free(struct mirror *mirror);
 
 /* ledger.c */
 
 void ledger_init(struct mirror *mirror);
-/* On a reactor. `done` follows once the region is marked, and all drops so far are recorded. */
+/*
+ * Asks the ledger, from a reactor. `done` follows once the region is marked, and all drops so far
+ * are recorded.
+ */
 void ledger_ask(struct ledger_wait *wait);
-/* On the home. Goes on after a leg has been dropped. */
+/* Goes on after a leg has been dropped. It runs on the home. */
 void ledger_review(void *mirror);
 
-/* These are for other threads. They wait for the legs, but for none that hangs and can be dropped.
+/*
+ * These are for other threads. They wait for the legs, but for none that hangs and can be dropped.
  */
 int ledger_commit(struct mirror *mirror);
 /* Makes the leg a member that gets writes. With `whole` it is a new one, and all is dirty. */
@@ -210,7 +217,7 @@ int ledger_add(struct mirror_leg *leg, bool whole);
 int ledger_forget(struct mirror *mirror, unsigned index);
 /* Calls all legs that get writes in sync. Each has every acknowledged write. */
 int ledger_join(struct mirror *mirror);
-/* For a mirror without requests. Clears what marks it can, and stops the timers. */
+/* Clears what marks it can, and stops the timers. The mirror has no requests. */
 int ledger_close(struct mirror *mirror);
 struct raid_super ledger_super(struct mirror *mirror);
 
@@ -219,7 +226,10 @@ struct raid_super ledger_super(struct mirror *mirror);
 /* The waiting legs that `super` calls in sync become its legs. Its bdev is yet to be registered. */
 struct mirror *mirror_new(struct raid *raid, const struct raid_super *super, const uint8_t *dirty);
 struct mirror_leg *mirror_leg_new(struct mirror *mirror, unsigned index, struct bdev *bdev);
-/* Drops the leg, and sees to it that nothing waits for it any more. False as for mirror_drop(). */
+/*
+ * Drops the leg, and sees to it that nothing waits for it any more. It returns false as
+ * mirror_drop() does.
+ */
 bool mirror_leg_detach(struct mirror_leg *leg);
 bool mirror_leg_is_idle(const struct mirror_leg *leg);
 void mirror_leg_free(struct mirror_leg *leg);

@@ -30,13 +30,19 @@ struct vhost_scsi {
 extern const struct vhost_device_ops vhost_scsi_ops;
 extern const struct queue_handler scsi_request_handler, scsi_control_handler, scsi_event_handler;
 
-/* With the control lock. With `delay`, the socket waits for vhost_controller_listen(). */
+/*
+ * Creates a controller, with the control lock. With `delay`, its socket waits for
+ * vhost_controller_listen().
+ */
 int vhost_scsi_create(const struct vhost_controller_options *options, bool delay,
                       struct error *error);
 void vhost_scsi_announce(struct vhost_scsi *scsi, enum scsi_change change, unsigned target,
                          unsigned lun);
 
-/* On the reactor. Whether the first `bytes` of the writable buffers can take an answer. */
+/*
+ * These run on the reactor. It returns whether the first `bytes` of the writable buffers can take
+ * an answer.
+ */
 bool vhost_scsi_can_answer(const struct vhost_request *request, size_t bytes);
 uint8_t vhost_scsi_response(enum scsi_response response);
 
@@ -45,7 +51,7 @@ static inline struct vhost_scsi *scsi_of(const struct vhost_controller *controll
     return container_of(controller, struct vhost_scsi, controller);
 }
 
-/* The 8 bytes that address a LUN, the first as the lowest. */
+/* Returns the 8 bytes that address a LUN, the first as the lowest. */
 static inline uint64_t scsi_address_at(const uint8_t *bytes)
 {
     uint64_t address;

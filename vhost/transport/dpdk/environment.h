@@ -3,5 +3,5 @@
 
 #include "base/error.h"
 
-/* Needs no root, hugepages or files. Routes DPDK's warnings to our log. */
+/* Starts it, with no need of root, hugepages or files, and routes DPDK's warnings to our log. */
 int dpdk_start(struct error *error);

@@ -13,9 +13,12 @@ struct connection {
     struct vhost_session session;
 };
 
-/* Takes the socket over. NULL if the controller does not admit its peer. Does not wait. */
+/*
+ * Takes the socket over, without waiting. It returns NULL if the controller does not admit the
+ * peer.
+ */
 struct connection *connection_create(struct vhost_controller *controller, int socket);
-/* Does the next thing that is due, if any. False when the connection is over. */
+/* Does the next thing that is due, if any. It returns false when the connection is over. */
 bool connection_serve(struct connection *connection);
-/* After connection_serve(). Waits for the session's I/O, and only then closes the socket. */
+/* Waits for the session's I/O, and only then closes the socket. It follows connection_serve(). */
 void connection_destroy(struct connection *connection);

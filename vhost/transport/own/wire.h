@@ -13,6 +13,8 @@
  * the peer has hung up; or another negative errno. Only with 1 are there descriptors to close.
  */
 int wire_receive(int socket, struct envelope *envelope, struct error *error);
-/* The descriptors stay the caller's. -EPIPE if the peer has hung up. */
+/*
+ * Sends a message, whose descriptors stay the caller's. It returns -EPIPE if the peer has hung up.
+ */
 int wire_send(int socket, const struct envelope *envelope, uint64_t timeout_ns,
               struct error *error);

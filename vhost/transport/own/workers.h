@@ -7,7 +7,10 @@
 #include "vhost/transport/own/connection.h"
 
 int workers_start(struct error *error);
-/* Once every session has left. */
+/* Stops the threads, once every session has left. */
 void workers_stop(void);
-/* Any thread. Makes a connection of the socket, if the controller admits it. Does not wait. */
+/*
+ * Makes a connection of the socket if the controller admits it, and does not wait. Any thread may
+ * call it.
+ */
 void workers_adopt(struct vhost_controller *controller, int socket);
