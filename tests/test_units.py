@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.daemon import BUILD, ROOT, SANITIZER_ENV, SANITIZER, built
+from support.daemon import BUILD, ROOT, SANITIZER, SANITIZER_ENV, built
 
 NAMES = sorted(source.stem for source in (ROOT / "tests" / "unit").glob("test_*.c"))
 

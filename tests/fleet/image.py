@@ -45,7 +45,9 @@ WantedBy=multi-user.target
 
 def image_for(*debs):
     """Returns a folder with `disk`, the ssh key `key` and `known_hosts`. It is made once."""
-    depends = ", ".join(host.run("dpkg-deb", "--field", deb, "Depends").decode().strip() for deb in debs)
+    depends = ", ".join(
+        host.run("dpkg-deb", "--field", deb, "Depends").decode().strip() for deb in debs
+    )
     packages = re.findall(
         r"^\w\S*", (ROOT / "scripts/packages/fleetroot").read_text(), re.MULTILINE
     )

@@ -55,7 +55,9 @@ def await_writes(host):
 
 def test_a_guest_rides_through_the_upgrade_of_the_package(old_host, deb, tmp_path):
     host = old_host
-    host.run("cat >/tmp/host.yaml; ringway apply /tmp/host.yaml", stdin=json.dumps(STORAGE).encode())
+    host.run(
+        "cat >/tmp/host.yaml; ringway apply /tmp/host.yaml", stdin=json.dumps(STORAGE).encode()
+    )
     host.run("cat >/tmp/counter; truncate --size=1M /tmp/counter", stdin=boot_sector(tmp_path))
     host.run(GUEST)
     await_writes(host)

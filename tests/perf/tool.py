@@ -6,7 +6,7 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
-from support.daemon import BUILD, SANITIZER_ENV, SANITIZER_REPORT, SANITIZER, built
+from support.daemon import BUILD, SANITIZER, SANITIZER_ENV, SANITIZER_REPORT, built
 from support.waiting import DEADLINE
 
 MIB = 1 << 20
