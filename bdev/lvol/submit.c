@@ -25,6 +25,20 @@ static __attribute__((noinline)) void dispatch(struct lvol *lvol, struct bdev_io
     }
 }
 
+/* Spares the general route for a read within a partial cluster, as most are after snapshots. */
+static __attribute__((noinline, flatten)) void read_partial(struct lvol *lvol, struct bdev_io *io,
+                                                            uint32_t entry, uint32_t from)
+{
+    struct lvol_store *store = lvol->store;
+    uint32_t to = from + io->length;
+    struct lvol_source source = lvol_resolve(store, entry, from, to);
+
+    if (likely(source.end == to && source.cluster >= LVOL_FIRST_CLUSTER && !source.may_be_dropped))
+        lvol_forward(store, io, lvol_offset_of(store, source.cluster) + from);
+    else
+        dispatch(lvol, io);
+}
+
 static void lvol_submit(struct bdev *bdev, struct bdev_io *io)
 {
     struct lvol *lvol = lvol_of(bdev);
@@ -38,6 +52,9 @@ static void lvol_submit(struct bdev *bdev, struct bdev_io *io)
     if (likely(io->op <= BDEV_WRITE && cluster - LVOL_FIRST_CLUSTER < plain &&
                within + io->length <= BIT(shift)))
         lvol_forward(store, io, (uint64_t)cluster << shift | within);
+    else if (io->op == BDEV_READ && plain && entry & LVOL_PARTIAL &&
+             within + io->length <= BIT(shift))
+        read_partial(lvol, io, entry, within);
     else
         dispatch(lvol, io);
 }
