@@ -60,6 +60,16 @@ class Operator:
         assert self.state() == before
         return result.stderr
 
+    def visit(self, data=None):
+        """What a guest reads from the first 4 KiB of vm0, after it has written `data` there."""
+        guest = self.rig.connect()
+        if data:
+            guest.write(0, data)
+        found = guest.read(0, 4096)
+        self.rig.disconnect()
+        self.rig.wait_sessions(0)
+        return found
+
     def document(self, text):
         return textwrap.dedent(text).lstrip("\n").replace("{dir}", str(self.folder))
 

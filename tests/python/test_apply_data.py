@@ -28,20 +28,9 @@ BLANKET = "--prune --destroy-data --unplug"
 ANEW = "--overwrite pool --destroy-data --repoint vm0"
 
 
-def visit(op, data=None):
-    """What a guest reads from the start of vm0, after it has written `data` there."""
-    guest = op.rig.connect()
-    if data:
-        guest.write(0, data)
-    found = guest.read(0, len(DATA))
-    op.rig.disconnect()
-    op.rig.wait_sessions(0)
-    return found
-
-
 def test_a_damaged_store_is_formatted_only_on_an_order_to_destroy_it(op):
     op.apply(POOL)
-    visit(op, DATA)
+    op.visit(DATA)
     op.daemon.stop()
     image = op.folder / "drive.img"
     with image.open("r+b") as file:
@@ -60,7 +49,7 @@ def test_a_damaged_store_is_formatted_only_on_an_order_to_destroy_it(op):
     assert image.read_bytes() == damaged
 
     assert "create store pool" in op.apply(POOL, ANEW)
-    assert visit(op) == bytes(len(DATA))
+    assert op.visit() == bytes(len(DATA))
     assert op.rpc("state_get_missing") == []
 
 
@@ -127,11 +116,11 @@ def test_no_file_is_made_where_a_file_system_is_not_mounted(op, monkeypatch, by_
 )
 def test_a_stopped_vm_gets_other_data_only_by_its_disks_name(op, text, edits, cause):
     op.apply(text)
-    visit(op, DATA)
+    op.visit(DATA)
     for edit in edits:
         text = text.replace(*edit)
     op.apply_refused(text, f"{BLANKET} --repoint vm1", "disk 'vm0'", cause, "--repoint vm0")
-    assert visit(op) == DATA
+    assert op.visit() == DATA
     assert "create disk vm0" in op.apply(text, "--destroy-data --repoint vm0")
 
 
@@ -161,10 +150,10 @@ def test_a_name_in_another_unicode_form_is_no_new_volume(op):
 
 def test_the_same_data_needs_no_flag(op):
     op.apply(POOL)
-    visit(op, DATA)
+    op.visit(DATA)
     op.apply(POOL.replace(*AS_LUN))
     op.apply(POOL, "--prune")
-    assert visit(op) == DATA
+    assert op.visit() == DATA
 
 
 def test_what_is_left_to_the_daemon_outlasts_a_new_bdev(op):
@@ -174,11 +163,11 @@ def test_what_is_left_to_the_daemon_outlasts_a_new_bdev(op):
         disks: [{name: vm0, bdev: rawp1}]
     """
     op.apply(text % ("uring", "8M, block_size: 4K"))
-    visit(op, DATA)
+    op.visit(DATA)
     op.apply(text % ("uring", "16M"))
     assert "create split raw" in op.apply(text % ("aio", "16M"))
     part = op.rig.describe("rawp1")
-    assert (part["block_size"], part["num_blocks"], visit(op)) == (4096, 1024, DATA)
+    assert (part["block_size"], part["num_blocks"], op.visit()) == (4096, 1024, DATA)
 
 
 def test_parts_do_not_move_with_the_block_size(op):
@@ -228,14 +217,14 @@ def test_a_failure_that_no_check_foresees_puts_back_what_was_taken_down(
 
 def test_a_file_that_another_program_has_locked_leaves_the_disk_as_it_was(op):
     op.apply(RAW)
-    visit(op, DATA)
+    op.visit(DATA)
     other = op.rig.file("other", 8 * MIB)
     holder = ["flock", "--no-fork", other, "sh", "-c", "echo; exec cat"]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         result = op.run("apply - --repoint vm0", op.document(RAW.replace("raw.img", "other.img")))
     assert (result.exit_code, "was put back" in result.stderr) == (1, True)
-    assert visit(op) == DATA
+    assert op.visit() == DATA
 
 
 def test_apply_never_forces_the_daemon(op, monkeypatch):

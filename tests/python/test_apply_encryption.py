@@ -31,20 +31,10 @@ def keys(op):
         (op.folder / name).write_text(key)
 
 
-def visit(op, data=None):
-    guest = op.rig.connect()
-    if data:
-        guest.write(0, data)
-    found = guest.read(0, len(DATA))
-    op.rig.disconnect()
-    op.rig.wait_sessions(0)
-    return found
-
-
 @pytest.mark.parametrize("text", [VOLUME, UNDER_STORE, ON_VOLUME], ids=["volume", "under", "over"])
 def test_it_is_made_dumped_waited_for_and_found_again(op, text):
     op.apply(text)
-    visit(op, DATA)
+    op.visit(DATA)
     dump = op.ok("dump")
     assert (f"key_file: {op.folder}/one" in dump, KEYS["one"] in dump) == (True, False)
     assert op.changes(dump, EVERYTHING) == []
@@ -61,7 +51,7 @@ def test_it_is_made_dumped_waited_for_and_found_again(op, text):
     op.apply(text.replace("uring", "aio"))
     op.apply("{}", "--prune")
     op.apply(text)
-    assert visit(op) == DATA
+    assert op.visit() == DATA
 
 
 @pytest.mark.parametrize(
@@ -83,13 +73,13 @@ def test_the_key_file_and_discards_change_under_a_connected_vm(op, text, name):
 @pytest.mark.parametrize("text", [VOLUME, UNDER_STORE], ids=["volume", "bdev"])
 def test_a_key_that_has_moved_is_followed(op, text):
     op.apply(text)
-    visit(op, DATA)
+    op.visit(DATA)
     op.daemon.stop()
     (op.folder / "one").rename(op.folder / "moved")
     op.daemon.start()
     op.ok("apply -", op.document(text.replace("/one", "/moved")))
     wait_until(lambda: not op.rpc("state_get_missing"), "the disk to be back")
-    assert (op.changes(text.replace("/one", "/moved")), visit(op)) == ([], DATA)
+    assert (op.changes(text.replace("/one", "/moved")), op.visit()) == ([], DATA)
 
 
 def test_a_store_grows_with_the_drive_under_its_luks_bdev(op):
@@ -101,13 +91,13 @@ def test_a_store_grows_with_the_drive_under_its_luks_bdev(op):
 def test_a_volume_is_neither_encrypted_nor_decrypted_in_place(op):
     plain = VOLUME.replace(", key_file: {dir}/one", "")
     op.apply(plain)
-    visit(op, DATA)
+    op.visit(DATA)
     op.apply_refused(VOLUME, EVERYTHING, "line 4: volume 'pool/a': it is not encrypted")
     op.rpc("bdev_lvol_snapshot", lvol_name="pool/a", snapshot_name="s")
     copy = VOLUME.replace("pool/a", "pool/b").replace("size: 8M", "clone_of: pool/s")
     op.apply(copy, "--repoint vm0")
     assert op.changes(copy.replace(", key_file: {dir}/one", "")) == []
-    assert visit(op) == DATA
+    assert op.visit() == DATA
 
 
 @pytest.mark.parametrize("offset", [0, 64 * MIB - len(DATA)], ids=["start", "end"])

@@ -49,21 +49,11 @@ def stack(letters):
     return json.dumps(served | sections)
 
 
-def visit(op, data=None):
-    guest = op.rig.connect()
-    if data:
-        guest.write(0, data)
-    found = guest.read(0, len(DATA))
-    op.rig.disconnect()
-    op.rig.wait_sessions(0)
-    return found
-
-
 @pytest.mark.parametrize("letters", STACKS)
 def test_a_stack_is_made_dumped_waited_for_and_pruned(op, letters):
     text = stack(letters)
     op.apply(text)
-    visit(op, DATA)
+    op.visit(DATA)
     dump = op.ok("dump")
     assert op.changes(dump, "--prune --destroy-data") == []
 
@@ -77,10 +67,10 @@ def test_a_stack_is_made_dumped_waited_for_and_pruned(op, letters):
     for image in images:
         image.with_suffix(".away").rename(image)
     wait_until(lambda: not op.rpc("state_get_missing"), "the stack to be back")
-    assert (op.ok("dump"), visit(op)) == (dump, DATA)
+    assert (op.ok("dump"), op.visit()) == (dump, DATA)
 
     assert "create bdev d" in op.apply(text.replace("uring", "aio"))
-    assert visit(op) == DATA
+    assert op.visit() == DATA
     op.apply("{}", "--prune --destroy-data")
     assert (op.rig.bdev_names(), op.ok("dump")) == ([], "{}\n")
 
