@@ -9,7 +9,7 @@ bench: ## Measure Ringway and its peers, and write a report in build/bench/
 		$(BENCH_ARGS)
 
 .PHONY: bench-packages
-test: bench-packages
+test test-tsan: bench-packages
 bench-packages:
 	@scripts/install-packages bench
 

@@ -12,6 +12,8 @@ NAMES = sorted(source.stem for source in (ROOT / "tests" / "unit").glob("test_*.
 
 @pytest.mark.parametrize("name", NAMES)
 def test_unit(name, tmp_path):
+    if (name, SANITIZER) == ("test_recovery", "tsan"):
+        pytest.skip("it has one thread, and would single-step through all of the sanitizer")
     run = subprocess.run(
         [built(BUILD / SANITIZER / "unit" / name)],
         cwd=tmp_path,

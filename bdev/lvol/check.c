@@ -35,7 +35,7 @@ static void list_volumes(const struct lvol_store *store, struct lvol_findings *f
         if (lvol->record.flags & LVOL_HIDDEN)
             continue;
         findings->volumes++;
-        if (!lvol->doubt_floor)
+        if (!load_relaxed(&lvol->doubt_floor))
             continue;
         lvol_note_damage(findings, "volume '%s' may have lost data", lvol->record.name);
         if (findings->damaged_volume_count < LVOL_FINDINGS_KEPT)

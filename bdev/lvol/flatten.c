@@ -77,7 +77,7 @@ static int check_unchanged(const struct lvol_flattening *flattening, struct erro
 {
     const struct lvol *lvol = flattening->lvol;
 
-    if (lvol->doubt_floor)
+    if (load_relaxed(&lvol->doubt_floor))
         return fail(error, -EUCLEAN, "volume '%s' is damaged, so not all of it can be copied",
                     lvol->bdev.alias);
     if (flattening->how == LVOL_DECOUPLE && origin_id(lvol) != flattening->origin_id)

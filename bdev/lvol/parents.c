@@ -152,7 +152,7 @@ static int check_family(struct lvol *lvol, const struct lvol *parent, struct err
         const struct lvol *layer = lvol_external_layer(parent);
         int rc = 0;
 
-        if ((member->marked || member == parent) && member->doubt_floor)
+        if ((member->marked || member == parent) && load_relaxed(&member->doubt_floor))
             return fail(error, -EUCLEAN, "volume '%s' is damaged", member->bdev.alias);
         if (member->marked && layer &&
             lvol_block_size(lvol->store, &layer->record) >

@@ -211,7 +211,7 @@ static json_t *describe_external(const struct lvol *lvol)
 
 static bool is_damaged(const struct lvol *lvol)
 {
-    return lvol->doubt_floor || lvol->store->guessing;
+    return load_relaxed(&lvol->doubt_floor) || lvol->store->guessing;
 }
 
 static bool is_degraded(const struct lvol *lvol)

@@ -1,5 +1,5 @@
 .PHONY: libvirt-packages test-libvirt
-test: libvirt-packages
+test test-tsan: libvirt-packages
 
 libvirt-packages:
 	@scripts/install-packages libvirt

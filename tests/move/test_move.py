@@ -3,6 +3,7 @@
 import errno
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +14,7 @@ from perf import tool
 from ringway.monitoring.metrics import DaemonCollector
 from scsi.rig import ScsiRig
 from support.blk import Op
+from support.daemon import THREAD_SANITIZED
 from support.memory import KIB, MIB
 from support.rig import CPUS, INVALID_PARAMS, refused
 from support.scsi import GOOD, Action
@@ -183,6 +185,26 @@ def test_a_scsi_lun_keeps_its_reservation(stores):
     assert (initiator.attentions(), initiator.keys()) == ([], keys)
     assert initiator.read(0) == b"s" * 512
     assert not stores.volumes()["new/v"]["is_thin_provisioned"]
+
+
+def test_a_scsi_lun_has_one_serial_at_every_moment_of_a_move(start_rig):
+    stores = Stores(start_rig(program=THREAD_SANITIZED), "old", "new")
+    uuid = stores.client.bdev_lvol_create("old", "v", 1, thin_provision=True)
+    initiator = ScsiRig(stores.rig).serve("old/v")
+    ask_for_serial = bytes([0x12, 1, 0x80, 0, 255, 0])
+
+    def there_and_back():
+        for _ in range(5):
+            stores.ringway("volume", "move", "old/v", "new")
+            stores.ringway("volume", "move", "new/v", "old")
+
+    serials = set()
+    with ThreadPoolExecutor() as pool:
+        moves = pool.submit(there_and_back)
+        while not moves.done():
+            serials.add(initiator.ask(ask_for_serial, 255)[4:].decode())
+    moves.result()
+    assert serials == {uuid.replace("-", "")}
 
 
 def test_a_write_that_waits_for_space_is_not_left_behind(stores):

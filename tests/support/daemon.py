@@ -24,7 +24,11 @@ RELEASED = BUILD / "released" / "build" / "ringwayd"
 # Of every daemon that a test starts. See pytest_collection_modifyitems in conftest.py.
 TRANSPORT = os.environ.get("RINGWAY_TRANSPORT", "own")
 
-SANITIZER_ENV = {"ASAN_OPTIONS": "detect_leaks=1", "UBSAN_OPTIONS": "print_stacktrace=1"}
+SANITIZER_ENV = {
+    "ASAN_OPTIONS": "detect_leaks=1",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+    "TSAN_OPTIONS": f"suppressions={Path(__file__).with_name('tsan.supp')}",
+}
 SANITIZER_REPORT = re.compile(r"(ERROR|SUMMARY): \w+Sanitizer|: runtime error: ")
 
 

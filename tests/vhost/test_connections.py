@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from support.blk import SECTOR, Op
+from support.daemon import SANITIZER
 from support.frontend import ALL_PROTOCOL
 from support.memory import GIB, MIB, GuestMemory, Region
 from support.rig import INVALID_PARAMS, refused
@@ -172,6 +173,7 @@ def test_rings_past_a_disk_s_allowance_do_not_start(rig):
     disk.verify()
 
 
+@pytest.mark.skipif(SANITIZER == "tsan", reason="ThreadSanitizer leaves no room to map 9 TiB")
 def test_one_controller_s_connections_cannot_take_all_addresses(rig):
     rig.serve(shared=True)
     vast = [GuestMemory(Region(0, MIB), Region(GIB, 9 << 40)) for _ in range(3)]

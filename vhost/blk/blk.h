@@ -19,7 +19,7 @@ struct vhost_blk_options {
 
 struct vhost_blk {
     /* Requests read these. They change only while the controller is paused. */
-    struct bdev *bdev; /* NULL once it has been removed */
+    struct bdev *bdev; /* NULL once it has been removed. A move replaces it atomically */
     bool read_only;    /* by the option, or because the bdev is */
     bool write_through;
     char serial[VIRTIO_BLK_ID_BYTES];

@@ -68,7 +68,7 @@ static ALWAYS_INLINE void submit(const struct vhost_blk *blk, struct blk_request
     io->length = bytes;
     io->done = io_done;
     io->unthrottle = &request->base.queue->stopping;
-    bdev_submit(blk->bdev, io);
+    bdev_submit(load_acquire(&blk->bdev), io);
 }
 
 static ALWAYS_INLINE void transfer(const struct vhost_blk *blk, struct blk_request *request,
@@ -154,10 +154,12 @@ static __attribute__((noinline)) void execute_any(struct vhost_request *base)
         return;
     }
     request->status = (uint8_t *)last->iov_base + last->iov_len - 1;
-    if (unlikely(base->faulty || base->out_bytes < sizeof(header) || !blk->bdev)) {
+
+    bool has_bdev = load_relaxed(&blk->bdev);
+    if (unlikely(base->faulty || base->out_bytes < sizeof(header) || !has_bdev)) {
         refuse(request, VIRTIO_BLK_S_IOERR,
                base->faulty ? "a buffer is outside guest memory, or there are too many"
-               : blk->bdev  ? "its header is too short"
+               : has_bdev   ? "its header is too short"
                             : "the bdev has been removed");
         return;
     }
@@ -185,7 +187,7 @@ static void execute(struct vhost_request *base)
     struct virtio_blk_outhdr header;
 
     if (unlikely(!base->is_simple) || unlikely(iov[0].iov_len != sizeof(header)) ||
-        unlikely(iov[2].iov_len != 1) || unlikely(!blk->bdev)) {
+        unlikely(iov[2].iov_len != 1) || unlikely(!load_relaxed(&blk->bdev))) {
         execute_any(base);
         return;
     }

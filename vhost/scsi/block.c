@@ -28,7 +28,7 @@ void scsi_submit(struct scsi_command *command, enum bdev_op op, unsigned flags, 
     io->length = blocks << command->lun->block_shift;
     io->done = step_done;
     command->step = next;
-    bdev_submit(command->lun->bdev, io);
+    bdev_submit(lun_bdev(command->lun), io);
 }
 
 bool scsi_map_data(struct scsi_command *command, enum bdev_op op)

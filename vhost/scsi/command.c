@@ -237,7 +237,7 @@ static ALWAYS_INLINE bool start_plain(struct scsi_command *command, enum bdev_op
     io->offset = command->lba << lun->block_shift;
     io->length = bytes; /* the bdev checks where it ends */
     io->done = plain_io_done;
-    bdev_submit(lun->bdev, io);
+    bdev_submit(lun_bdev(lun), io);
     return true;
 }
 

@@ -57,8 +57,11 @@ struct scsi_modes {
 };
 
 struct scsi_disk {
-    /* Fixed. */
-    struct bdev *bdev;
+    struct bdev *bdev; /* only for the control lock's holder */
+
+    /* Fixed. The first two are copies, since a move changes the bdev's own for a moment. */
+    char name[NAME_BYTES];
+    uuid_t uuid;
     struct scsi_lane *lanes;
     uint8_t *buffers;
     struct reactor *home;
@@ -80,6 +83,12 @@ struct scsi_disk {
     LIST_ENTRY(scsi_disk) link;
 };
 
+/* On a reactor, the result is good until the end of the turn. */
+static inline struct bdev *lun_bdev(const struct scsi_lun *lun)
+{
+    return load_acquire(&lun->bdev);
+}
+
 static inline struct scsi_lane *lane_of(const struct scsi_lun *lun)
 {
     return &lun->lanes[reactor_self->index];
@@ -96,7 +105,7 @@ static inline bool is_isolated(const struct scsi_lun *lun)
 
 static inline uint64_t capacity_of(const struct scsi_lun *lun)
 {
-    return bdev_size(lun->bdev) >> lun->block_shift;
+    return bdev_size(lun_bdev(lun)) >> lun->block_shift;
 }
 
 static inline void scsi_raise(struct scsi_lun *lun, enum scsi_attention attention)

@@ -37,7 +37,7 @@ size_t scsi_lun_serial(const struct scsi_lun *lun, char serial[SCSI_SERIAL_BYTES
     if (lun->options.serial[0])
         return stpcpy(serial, lun->options.serial) - serial;
     for (unsigned i = 0; i < SERIAL_BYTES; i++)
-        serial[i] = "0123456789abcdef"[lun->bdev->uuid[i / 2] >> (i % 2 ? 0 : 4) & 0x0f];
+        serial[i] = "0123456789abcdef"[lun->disk->uuid[i / 2] >> (i % 2 ? 0 : 4) & 0x0f];
     serial[SERIAL_BYTES] = '\0';
     return SERIAL_BYTES;
 }
@@ -62,7 +62,7 @@ static size_t unit_designators(const struct scsi_lun *lun, uint8_t *data)
     static const char vendor[8] = VENDOR;
 
     put_be(data, 4, 0x01030008); /* by NAA */
-    scsi_make_naa(data + 4, lun->bdev->uuid, "");
+    scsi_make_naa(data + 4, lun->disk->uuid, "");
 
     size_t bytes = scsi_lun_serial(lun, (char *)data + 24);
     put_be(data + 12, 4, 0x02010000 | (sizeof(vendor) + bytes)); /* by vendor */
@@ -82,17 +82,17 @@ static size_t identification_page(const struct scsi_lun *lun, uint8_t *data)
 
 static unsigned blocks_per_physical(const struct scsi_lun *lun)
 {
-    return lun->bdev->physical_block_size >> lun->block_shift;
+    return lun_bdev(lun)->physical_block_size >> lun->block_shift;
 }
 
 static size_t limits_page(const struct scsi_lun *lun, uint8_t *data)
 {
-    data[5] = lun->bdev->shared ? 0 : compare_blocks_max(lun);
+    data[5] = lun_bdev(lun)->shared ? 0 : compare_blocks_max(lun);
     put_be(data + 6, 2, blocks_per_physical(lun));
     put_be(data + 8, 4, SCSI_TRANSFER_BYTES_MAX >> lun->block_shift);
     put_be(data + 20, 4, UNMAP_BYTES_MAX >> lun->block_shift);
     put_be(data + 24, 4, UNMAP_RANGES_MAX);
-    put_be(data + 28, 4, lun->bdev->discard_bytes >> lun->block_shift);
+    put_be(data + 28, 4, lun_bdev(lun)->discard_bytes >> lun->block_shift);
     put_be(data + 36, 8, SAME_BYTES_MAX >> lun->block_shift);
     return 64;
 }
@@ -183,7 +183,7 @@ void scsi_read_capacity_10(struct scsi_command *command)
         return;
     }
     put_be(data, 4, MIN(capacity_of(command->lun) - 1, UINT32_MAX));
-    put_be(data + 4, 4, command->lun->bdev->block_size);
+    put_be(data + 4, 4, lun_bdev(command->lun)->block_size);
     scsi_reply(command, data, sizeof(data), sizeof(data));
 }
 
@@ -192,7 +192,7 @@ void scsi_read_capacity_16(struct scsi_command *command)
     uint8_t data[32] = {0};
 
     put_be(data, 8, capacity_of(command->lun) - 1);
-    put_be(data + 8, 4, command->lun->bdev->block_size);
+    put_be(data + 8, 4, lun_bdev(command->lun)->block_size);
     data[13] = __builtin_ctz(blocks_per_physical(command->lun));
     data[14] = 0x80; /* LBPME */
     scsi_reply(command, data, sizeof(data), get_be(command->cdb + 10, 4));

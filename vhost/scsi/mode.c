@@ -55,11 +55,11 @@ static size_t fill_block_descriptor(const struct scsi_lun *lun, bool is_long, ui
 {
     if (is_long) {
         put_be(data, 8, capacity_of(lun));
-        put_be(data + 12, 4, lun->bdev->block_size);
+        put_be(data + 12, 4, lun_bdev(lun)->block_size);
         return 16;
     }
     put_be(data, 4, MIN(capacity_of(lun), UINT32_MAX));
-    put_be(data + 5, 3, lun->bdev->block_size);
+    put_be(data + 5, 3, lun_bdev(lun)->block_size);
     return 8;
 }
 

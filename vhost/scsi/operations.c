@@ -107,7 +107,7 @@ const struct scsi_operation *scsi_find_operation(const uint8_t *cdb)
 
 bool scsi_supports(const struct scsi_lun *lun, const struct scsi_operation *operation)
 {
-    return !(operation->traits & ONE_DAEMON) || !lun || !lun->bdev->shared ||
+    return !(operation->traits & ONE_DAEMON) || !lun || !lun_bdev(lun)->shared ||
            (operation->traits & UNDOES_RESERVING && lun->disk->reservations.count);
 }
 

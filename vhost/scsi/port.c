@@ -1,6 +1,7 @@
 /* The life cycle of LUNs, and of the disks behind them. With the control lock. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -62,6 +63,8 @@ static struct scsi_disk *disk_create(struct bdev *bdev, struct error *error)
         return NULL;
     }
     disk->bdev = bdev;
+    memcpy(disk->name, bdev->name, sizeof(disk->name));
+    uuid_copy(disk->uuid, bdev->uuid);
     disk->home = reactors[disk_count++ % reactor_count];
     disk->lanes = must_alloc(reactor_count * sizeof(*disk->lanes));
     STAILQ_INIT(&disk->barriers);
@@ -224,7 +227,7 @@ static void on_replaced(struct bdev_user *user)
     struct scsi_lun *lun = container_of(user, struct scsi_lun, user);
 
     store_release(&lun->bdev, user->bdev);
-    store_release(&lun->disk->bdev, user->bdev);
+    lun->disk->bdev = user->bdev;
 }
 
 static int check_place(const struct scsi_port *port, unsigned target, unsigned number,

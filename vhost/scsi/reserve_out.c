@@ -39,7 +39,7 @@ static void commit(struct scsi_command *command)
     if (!scsi_store_is_open() && !disk->reservations.count && disk->proposed.count)
         log_input("bdev '%s' has a SCSI registration, which a restart will lose, and any fence "
                   "with it; start the daemon with --state-dir",
-                  disk->bdev->name);
+                  disk->name);
     LIST_FOREACH (lun, &disk->luns, link)
         if (lun != command->lun)
             notify(lun, command->cdb[1]);

@@ -28,7 +28,7 @@ struct scsi_lun_options {
 
 struct scsi_lun {
     /* All that a plain read or write needs. */
-    struct bdev *bdev;
+    struct bdev *bdev; /* a move replaces it under load, so reactors use lun_bdev() */
     struct scsi_lane *lanes;
     uint32_t attentions; /* a bit for each pending one. Any thread, atomically */
     uint8_t denied;      /* enum scsi_access. Changes only under a barrier across the disk */

@@ -56,7 +56,7 @@ static void check_condition(struct scsi_command *command, struct sense sense)
     bool fixed = sense.code >> 8 == SENSE_POWER_ON >> 8 || sense.code == SENSE_MODE_CHANGED;
 
     log_detail(LOG_TOPIC_SCSI, "SCSI command 0x%02x to bdev '%s' ends with sense %06x",
-               command->cdb[0], command->lun ? command->lun->bdev->name : "", sense.code);
+               command->cdb[0], command->lun ? command->lun->disk->name : "", sense.code);
     command->result.sense_bytes =
         format(command->sense, sense,
                !fixed && command->lun && command->lun->disk->modes.descriptor_sense);
@@ -107,7 +107,7 @@ COLD void scsi_fail_io(struct scsi_command *command)
     command->result.cancelled = io->status == -ECANCELED;
     if (!command->result.cancelled)
         log_input("controller '%s': a %s of bdev '%s' has failed: %s", command->lun->port->name,
-                  bdev_op_name(io->op), command->lun->bdev->name, strerror(-io->status));
+                  bdev_op_name(io->op), command->lun->disk->name, strerror(-io->status));
     scsi_fail(command, io->op == BDEV_READ                              ? SENSE_READ_ERROR
                        : io->status == -ENOSPC || io->status == -EDQUOT ? SENSE_NO_SPACE
                        : io->status == -EROFS                           ? SENSE_WRITE_PROTECTED

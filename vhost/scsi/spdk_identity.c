@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "vhost/scsi/disk.h"
 #include "vhost/scsi/wire.h"
 
 #define NAME_FIELD_BYTES 32
@@ -10,7 +11,7 @@
  */
 static const char *name_of(const struct scsi_lun *lun)
 {
-    const char *serial = lun->options.serial, *name = lun->bdev->name;
+    const char *serial = lun->options.serial, *name = lun->disk->name;
     bool is_repeat =
         strlen(serial) == NAME_FIELD_BYTES - 1 && !strncmp(serial, name, strlen(serial));
 
@@ -26,7 +27,7 @@ static void put_padded(uint8_t *field, size_t bytes, const char *text)
 static void put_vendor_and_product(const struct scsi_lun *lun, uint8_t *field)
 {
     put_padded(field, 8, "INTEL");
-    put_padded(field + 8, 16, lun->bdev->ops->product);
+    put_padded(field + 8, 16, lun_bdev(lun)->ops->product);
 }
 
 void spdk_identity_names(const struct scsi_lun *lun, uint8_t names[28])

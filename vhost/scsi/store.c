@@ -134,7 +134,7 @@ static int remove_file(const char *name)
 }
 
 /* The change is visible, but is durable only once the folder is. */
-static int put(const struct bdev *bdev, const struct reservations *state)
+static int put(const struct scsi_disk *disk, const struct reservations *state)
 {
     struct image image = {MAGIC, VERSION};
     char name[UUID_STR_LEN];
@@ -143,10 +143,10 @@ static int put(const struct bdev *bdev, const struct reservations *state)
     if (rc < 0)
         return rc;
     has_old_drafts = false;
-    uuid_unparse_lower(bdev->uuid, name);
+    uuid_unparse_lower(disk->uuid, name);
     if (!state->count)
         return remove_file(name);
-    uuid_copy(image.uuid, bdev->uuid);
+    uuid_copy(image.uuid, disk->uuid);
     memcpy(&image.state, state, reservations_bytes(state));
 
     size_t bytes = checked_bytes(&image);
@@ -157,17 +157,17 @@ static int put(const struct bdev *bdev, const struct reservations *state)
 
 static int save(const struct scsi_disk *disk)
 {
-    int rc = put(disk->bdev, &disk->proposed);
+    int rc = put(disk, &disk->proposed);
 
     if (rc == 0 && fsync(folder_fd) < 0) {
         rc = last_errno();
-        put(disk->bdev, &disk->reservations); /* the command fails, so these stay in force */
+        put(disk, &disk->reservations); /* the command fails, so these stay in force */
     }
     if (rc < 0)
         log_limited(LOG_LEVEL_ERROR,
                     "a change to the reservations of bdev '%s' is refused, since it cannot be "
                     "saved in '%s': %s",
-                    disk->bdev->name, folder, strerror(-rc));
+                    disk->name, folder, strerror(-rc));
     return rc;
 }
 
