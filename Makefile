@@ -124,13 +124,20 @@ demo: ## Boot a QEMU guest on a Ringway disk and verify I/O in it
 	@$(MAKE) --no-print-directory -j$(JOBS) all
 	@PYTHONPATH=python python3 -m ringway_vm.demo
 
+LONG_TESTS := tests/nvme/test_guest.py tests/survival/test_migration.py
+
 test: ## Run the C unit tests and pytest, with real guests and sanitizers
 	@scripts/install-packages build guest test
 	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
-	$(VENV)/bin/pytest --numprocesses $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
+	$(VENV)/bin/pytest --numprocesses $(TEST_JOBS) --dist loadfile $(LONG_TESTS:%=--ignore=%) $(PYTEST_ARGS)
 
-.PHONY: test-tsan
-test-tsan: ## Run the same tests with ThreadSanitizer in place of AddressSanitizer
+.PHONY: test-long test-tsan
+test-long: ## Run the longest tests with guests, which `make test` leaves out
+	@scripts/install-packages build guest test
+	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
+	$(VENV)/bin/pytest $(LONG_TESTS) $(PYTEST_ARGS)
+
+test-tsan: ## Run the tests of both with ThreadSanitizer in place of AddressSanitizer
 	@scripts/install-packages build guest test
 	@$(MAKE) --no-print-directory test-build $(VENV)/.ready
 	@$(MAKE) --no-print-directory -j$(JOBS) BUILD=build/tsan CFLAGS='$(SANITIZE_THREADS)' test-programs
@@ -162,11 +169,11 @@ fuzz: fuzz-build ## Fuzz the parsers for FUZZ_SECONDS: all at once, or FUZZ_TARG
 		$(if $(FUZZ_JOBS),--jobs $(FUZZ_JOBS)) $(FUZZ_TARGETS)
 
 # The longest start first. What several of them need is made beforehand, or they would race to make it.
-SLOW_TESTS := $(addprefix test-,fleet versions migration libvirt nvmf ceph bench dpdk upgrade backup luks raid fio csi from-spdk)
+SLOW_TESTS := $(addprefix test-,fleet versions long migration libvirt nvmf ceph bench dpdk upgrade backup luks raid fio csi from-spdk)
 test-slow: ## As root: the tests that need whole systems
 	@scripts/install-packages ansible bench build ceph csi deb dpdk fleet guest install libvirt nvmf slow test
 	@$(MAKE) --no-print-directory -j$(JOBS) all $(VENV)/.ready
-	@$(MAKE) --no-print-directory dpdk-test-build
+	@$(MAKE) --no-print-directory test-build dpdk-test-build
 	@$(MAKE) --no-print-directory -j$(TEST_JOBS) --output-sync=target --keep-going $(SLOW_TESTS)
 
 DPDK_TESTS := tests/guest/test_life_cycle.py tests/scsi/test_guest.py::test_both_rings_and_changes_under_load \

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from support.blk import Op
-from support.daemon import BUILD, THREAD_SANITIZED, built
+from support.daemon import BUILD, SANITIZER, THREAD_SANITIZED, built
 from support.memory import MIB
 from support.rig import CPUS, INVALID_PARAMS, refused
 from support.waiting import DEADLINE, wait_until
@@ -55,7 +55,12 @@ def test_one_disk_uses_the_cores_that_its_cpumask_allows(start_rig):
     wait_until(lambda: requests(rig) == [2, 2, 2, 2, 0, 0], "the requests to be counted")
     reactors = rig.rpc("framework_get_reactors")["reactors"]
     assert [reactor["queues"] for reactor in reactors] == [2, 4]
-    assert all(0 < reactor["busy"] < reactor["idle"] for reactor in reactors)
+
+    def mostly_idle():
+        reactors = rig.rpc("framework_get_reactors")["reactors"]
+        return all(0 < reactor["busy"] < reactor["idle"] for reactor in reactors)
+
+    wait_until(mostly_idle, "the reactors to count their idle time")
 
     before = rig.rpc("vhost_get_queues")
     with refused(INVALID_PARAMS, "cpumask"):
@@ -111,8 +116,9 @@ def test_the_balancer_relieves_a_busy_reactor_but_respects_a_pin(start_rig):
     rig = start_rig(*TWO_CORES)
     rig.serve("vm0", "malloc", 64 * MIB)
     rig.rpc("vhost_set_balancer", period_ms=20)
-    # Copies keep a reactor busy, and cost the front end nothing.
-    with load(rig, 2, "--depth=32", "--block-size=4M", "--interrupts"):
+    # Copies keep a reactor busy, and cost the front end nothing. ThreadSanitizer's are slow.
+    size = "128K" if SANITIZER == "tsan" else "4M"
+    with load(rig, 2, "--depth=32", f"--block-size={size}", "--interrupts"):
         for queue in (0, 1):
             rig.rpc("vhost_move_queue", ctrlr="vm0", queue=queue, lcore=FIRST)
         rig.rpc("vhost_move_queue", ctrlr="vm0", queue=1)

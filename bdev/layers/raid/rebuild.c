@@ -110,14 +110,21 @@ static uint64_t unsynced_bytes(const struct mirror *mirror)
     return bytes;
 }
 
+static bool has_unsynced(const struct mirror *mirror)
+{
+    for (unsigned region = 0; region < mirror->region_count; region++)
+        if (load_relaxed(&mirror->unsynced[region]) == REGION_UNSYNCED)
+            return true;
+    return false;
+}
+
 bool raid_has_work(const struct raid *raid)
 {
     const struct mirror *mirror = raid->bdev ? mirror_of(raid->bdev) : NULL;
 
     return mirror && raid->settings.level == RAID_MIRROR && !raid->job &&
            has_several_legs(mirror) &&
-           (mirror_live(mirror) != mirror_in_sync(mirror) ||
-            memchr(mirror->unsynced, REGION_UNSYNCED, mirror->region_count));
+           (mirror_live(mirror) != mirror_in_sync(mirror) || has_unsynced(mirror));
 }
 
 bool raid_is_paused(const struct raid *raid)
