@@ -57,7 +57,9 @@ def blk():
     for part in range(4):
         damage = step(SCRIBBLE, "BHBH", part, 2 if part == 1 else 12, 2, 5)
         scripts += [blk_request(0, back=513, indirect=part == 3) + damage + TURNS]
-    return guests(scripts)
+    yield from guests(scripts)
+    # Blocks of 4 KiB in segments of 16 bytes, on a drive that takes 8 KiB at a time.
+    yield struct.pack("<BBBH", 5, 0, 15, 0) + step(LONG, "HHB", 4097, 1, 16) + TURNS * 4
 
 
 def recovery():

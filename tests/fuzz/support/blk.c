@@ -19,7 +19,9 @@ void guest_run_blk(struct input *input, bool crashes)
     struct error error;
 
     drive.forbids_changes = options.read_only;
-    drive.may_use = kind < 2 ? guest_owns : NULL; /* the others bounce */
+    drive.may_use = guest_owns;
+    /* Even a mere limit on size does, for a block in more segments than a fragment has. */
+    drive.may_bounce = kind != 0;
     CHECK(vhost_blk_create(&options, bdev, &error) == 0);
 
     struct vhost_controller *controller = TAILQ_FIRST(&vhost_controllers);

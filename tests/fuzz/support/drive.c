@@ -24,10 +24,13 @@ static void end(struct bdev_io *io, int status)
 
 static void check_buffers(const struct bdev_io *io)
 {
+    bool is_bounced =
+        drive.may_bounce && io->iov_count == 1 && !((uintptr_t)io->iov->iov_base % 4096);
     uint64_t bytes = 0;
 
     for (const struct iovec *iov = io->iov; iov < io->iov + io->iov_count; iov++) {
-        CHECK(iov->iov_base && (!drive.may_use || drive.may_use(iov->iov_base, iov->iov_len)));
+        CHECK(iov->iov_base);
+        CHECK(is_bounced || !drive.may_use || drive.may_use(iov->iov_base, iov->iov_len));
         bytes += iov->iov_len;
     }
     CHECK(bytes == io->length);

@@ -12,6 +12,7 @@ extern struct drive {
     uint64_t start, end; /* no request may go outside these */
     bool forbids_changes, holds;
     bool (*may_use)(const void *buffer, size_t bytes); /* optional */
+    bool may_bounce; /* so a lone buffer of whole blocks is allowed anywhere, if it starts a page */
     struct bdev_io_list held;
 } drive;
 
