@@ -12,6 +12,7 @@
 #include "bdev/layers/split.h"
 #include "bdev/lvol.h"
 #include "target/methods/bdev_nvme.h"
+#include "target/methods/examine.h"
 #include "target/methods/kinds.h"
 #include "target/objects/save.h"
 #include "target/rpc/wait.h"
@@ -197,14 +198,31 @@ static void clear(void)
                                                              "bdev_retry_count", 3)));
 }
 
+/* A restore keeps a split that no longer fits its base. The same call from a file is clamped. */
+static bool has_unfit_split(void)
+{
+    json_t *pending = json_array(), *call;
+    size_t index;
+    bool found = false;
+
+    save_pending_splits(pending);
+    json_array_foreach (pending, index, call)
+        found |= bdev_find(spec_text(json_object_get(call, "params"), "base_bdev"), NULL) != NULL;
+    json_decref(pending);
+    return found;
+}
+
 void methods_finish(void)
 {
     json_t *call;
     size_t index;
 
     control_lock();
-    /* A store in memory is lost with its base, and so is all that was built on its volumes. */
-    if (!TAILQ_EMPTY(&lvol_stores))
+    /*
+     * A store in memory is lost with its base, and so is all that was built on its volumes. And no
+     * call says that a store is closed, so a configuration opens it.
+     */
+    if (!TAILQ_EMPTY(&lvol_stores) || unopened_store_name() || has_unfit_split())
         clear();
     json_t *saved = save();
     clear();
