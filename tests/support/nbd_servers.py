@@ -56,7 +56,7 @@ class Relay:
         if self._family == socket.AF_UNIX:
             path, target = str(path), str(target)
         self._target, self._keeping = target, None
-        self._pairs = []
+        self._pairs, self._delivering = [], threading.Lock()
         self._listener = socket.create_server(path, family=self._family)
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -74,13 +74,20 @@ class Relay:
     def _pump(self, source, sink):
         with suppress(OSError):
             while data := source.recv(1 << 16):
-                if self._keeping and source is self._keeping[0]:
-                    self.kept += data
-                else:
-                    sink.sendall(data)
+                if self._keeps(source):
+                    # The answer to a delivery can bring more data before that has returned.
+                    with self._delivering:
+                        if self._keeps(source):
+                            self.kept += data
+                            continue
+                sink.sendall(data)
         with suppress(OSError):
-            if not self._keeping or source is not self._keeping[0]:
+            if not self._keeps(source):
                 sink.shutdown(socket.SHUT_WR)
+
+    def _keeps(self, source):
+        keeping = self._keeping
+        return keeping and source is keeping[0]
 
     def keep(self):
         """From now on, keep what the newest client sends."""
@@ -92,8 +99,9 @@ class Relay:
 
     def deliver(self):
         """Send the server what was kept."""
-        self._keeping[1].sendall(self.kept)
-        self._keeping, self.kept = None, b""
+        with self._delivering:
+            self._keeping[1].sendall(self.kept)
+            self._keeping, self.kept = None, b""
 
     def close(self):
         for each in (self._listener, *(end for pair in self._pairs for end in pair)):
