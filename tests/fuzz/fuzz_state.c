@@ -9,7 +9,6 @@
 #include "base/control.h"
 #include "base/crc32c.h"
 #include "target/objects/restore.h"
-#include "target/objects/retrier.h"
 #include "target/objects/save.h"
 #include "tests/fuzz/support/json.h"
 #include "tests/fuzz/support/methods.h"

@@ -17,7 +17,7 @@ from support.blk import Op
 from support.daemon import THREAD_SANITIZED
 from support.memory import KIB, MIB
 from support.rig import CPUS, INVALID_PARAMS, refused
-from support.scsi import GOOD, Action
+from support.scsi import GOOD, Action, inquiry
 from support.waiting import wait_until
 
 
@@ -191,7 +191,6 @@ def test_a_scsi_lun_has_one_serial_at_every_moment_of_a_move(start_rig):
     stores = Stores(start_rig(program=THREAD_SANITIZED), "old", "new")
     uuid = stores.client.bdev_lvol_create("old", "v", 1, thin_provision=True)
     initiator = ScsiRig(stores.rig).serve("old/v")
-    ask_for_serial = bytes([0x12, 1, 0x80, 0, 255, 0])
 
     def there_and_back():
         for _ in range(5):
@@ -202,7 +201,7 @@ def test_a_scsi_lun_has_one_serial_at_every_moment_of_a_move(start_rig):
     with ThreadPoolExecutor() as pool:
         moves = pool.submit(there_and_back)
         while not moves.done():
-            serials.add(initiator.ask(ask_for_serial, 255)[4:].decode())
+            serials.add(initiator.ask(inquiry(0x80), 255)[4:].decode())
     moves.result()
     assert serials == {uuid.replace("-", "")}
 

@@ -18,14 +18,11 @@ from support.scsi import (
     Response,
     cdb10,
     cdb16,
+    inquiry,
 )
 
 BLOCKS = 4 * MIB // BLOCK
 FUA = 8
-
-
-def inquiry(page=None):
-    return bytes([0x12, page is not None, page or 0, 0, 255, 0])
 
 
 def unmap(*ranges):

@@ -66,6 +66,10 @@ def cdb16(opcode, lba, blocks, flags=0):
     return struct.pack(">BBQIxx", opcode, flags, lba, blocks)
 
 
+def inquiry(page=None):
+    return bytes([0x12, page is not None, page or 0, 0, 255, 0])
+
+
 class Exchange:
     """Bytes for the device to read and room for it to write, cut into buffers of these sizes."""
 
