@@ -48,6 +48,8 @@ struct control_task {
     const char *awaited;        /* what it has unlocked to wait for: "its storage" */
     /* After a refused claim, this is the `unlocked_since_ns` of the task that had the claim. */
     uint64_t owner_unlocked_since_ns;
+    /* From the moment that it begins to take a bdev away, until that is on record. Otherwise 0. */
+    uint64_t removing_since_ns;
     LIST_ENTRY(control_task) link;
 };
 

@@ -1865,7 +1865,7 @@ class Methods(Connection):
     def state_get_status(self) -> dict[str, Any]:
         """Tell whether all is saved, and why the state cannot be written if it cannot.
 
-        Returns folder, saved, error
+        Returns folder, saved, error, and epoch
         """
         result: dict[str, Any] = self._invoke("state_get_status")
         return result

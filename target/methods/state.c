@@ -4,6 +4,7 @@
 #include "target/methods/kinds.h"
 #include "target/objects/guard.h"
 #include "target/objects/save.h"
+#include "target/objects/sync.h"
 #include "target/rpc/reasons.h"
 
 /** @section Saved state (survival.md) */
@@ -127,7 +128,7 @@ RPC_METHOD(state_forget)
 /**
  * Tell whether all is saved, and why the state cannot be written if it cannot.
  *
- * @returns dict[str, Any]: folder, saved, error
+ * @returns dict[str, Any]: folder, saved, error, and [epoch](survival.md#reading-the-whole-host)
  */
 RPC_METHOD(state_get_status)
 {
@@ -136,9 +137,11 @@ RPC_METHOD(state_get_status)
 
     if (!rpc_parse(params, error))
         return NULL;
-    return json_pack("{so? sb so?}", "folder", state_folder() ? text_to_json(state_folder()) : NULL,
-                     "saved", state_folder() && !state_is_behind(), "error",
-                     failure ? text_to_json(rpc_error_text(failure, text, sizeof(text))) : NULL);
+    return json_pack("{so? sb so? so?}", "folder",
+                     state_folder() ? text_to_json(state_folder()) : NULL, "saved",
+                     state_folder() && !state_is_behind(), "error",
+                     failure ? text_to_json(rpc_error_text(failure, text, sizeof(text))) : NULL,
+                     "epoch", objects_are_going() ? NULL : json_integer(objects_epoch));
 }
 
 /**

@@ -14,6 +14,7 @@ struct record_list all_records = TAILQ_HEAD_INITIALIZER(all_records);
 static uint64_t added;
 struct record_list records[ROLES], awaited[ROLES];
 unsigned records_with_identity;
+uint64_t objects_epoch;
 static void *subjects;            /* for tsearch() */
 static json_t *needed, *promised; /* how many records, by the name of a bdev */
 
@@ -125,6 +126,7 @@ void record_set_status(struct record *record, enum record_status status)
 
     if (status == record->status)
         return;
+    objects_epoch++;
     count_claims(record, -1);
     if (record->status != RECORD_OPEN)
         TAILQ_REMOVE(list, record, awaited_link);
@@ -168,6 +170,7 @@ void record_free(struct record *record)
     struct subject *subject = record->subject;
 
     ASSERT(!record->opening);
+    objects_epoch++;
     record_set_status(record, RECORD_OPEN);
     if (subject) {
         TAILQ_REMOVE(&records[record->kind->role], record, role_link);

@@ -53,6 +53,9 @@ extern struct record_list all_records, records[ROLES], awaited[ROLES];
 /* This counts the records that name a block device by its identity. */
 extern unsigned records_with_identity;
 
+/* This grows whenever an object goes, goes missing or comes back. */
+extern uint64_t objects_epoch;
+
 #define records_foreach(record) TAILQ_FOREACH (record, &all_records, link)
 #define missing_foreach(record)                                                                    \
     for (int role_ = 0; role_ < ROLES; role_++)                                                    \

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/control.h"
 #include "base/events.h"
 #include "base/log.h"
@@ -14,6 +15,9 @@
 #include "target/spdk/queue_depth.h"
 #include "vhost/blk/blk.h"
 #include "vhost/scsi/virtio/controller.h"
+
+/* A removal that takes longer waits for sick storage, and nobody should wait for it in turn. */
+#define REMOVAL_STALL_NS (2 * NS_PER_S)
 
 bool saving_state;
 
@@ -89,6 +93,23 @@ static void keep_controllers(const struct bdev *bdev)
     }
 }
 
+static void note_removal(void)
+{
+    objects_epoch++;
+    if (control_task && !control_task->removing_since_ns)
+        control_task->removing_since_ns = clock_ns();
+}
+
+bool objects_are_going(void)
+{
+    const struct control_task *task;
+
+    LIST_FOREACH (task, &control_tasks, link)
+        if (task->removing_since_ns && clock_ns() - task->removing_since_ns < REMOVAL_STALL_NS)
+            return true;
+    return false;
+}
+
 static void on_bdev_changed(struct bdev *bdev, enum bdev_change change)
 {
     objects_touch(SUBJECT_BDEV, bdev->name);
@@ -101,6 +122,8 @@ static void on_bdev_changed(struct bdev *bdev, enum bdev_change change)
         queue_depth_forget(bdev);
     if (change == BDEV_ADDED)
         lvol_offer_source(bdev);
+    if (change == BDEV_EVICTING)
+        note_removal();
     if (change == BDEV_EVICTING || change == BDEV_HANDED_OVER)
         keep_controllers(bdev);
     else if (change != BDEV_CLAIMED && !bdev->is_cover)
@@ -288,6 +311,8 @@ void objects_sync(bool vanished)
             lose_unseen(subject_find(key[0] - '0', key + 1), scope, stores, vanished);
     json_decref(touched);
     touched = NULL;
+    if (control_task)
+        control_task->removing_since_ns = 0;
 }
 
 json_t *objects_changes(void)

@@ -22,6 +22,12 @@ void objects_sync(bool vanished);
 /* Frees a record, in the state too. */
 void objects_drop(struct record *record);
 
+/*
+ * Returns whether a task has just taken objects away that the records still show. Queries may call
+ * it too.
+ */
+bool objects_are_going(void);
+
 /* Lends the task's changes so far, or NULL: a list of {kind, before?, after?}, with specs. */
 json_t *objects_changes(void);
 /* Makes the changes so far final, so that a failure does not take them back. */

@@ -20,7 +20,8 @@ def _harmed_domain(found: Item, host: Host, wanted: Items, options: Options) -> 
 
 def unplugging(found: Item, host: Host, wanted: Items, options: Options) -> str | None:
     """Who would miss a disk or a LUN that is taken down, and what to do about that."""
-    if not found.missing and (vm := holders.running_vm(host.items[disk_of(found)].facts)):
+    is_seen = found.kind == "disk" or not found.missing
+    if is_seen and (vm := holders.running_vm(host.items[disk_of(found)].facts)):
         holder, advice = vm, "stop the VM, or detach the disk from it"
     elif domain := _harmed_domain(found, host, wanted, options):
         holder, advice = f"{domain} has it", domain.remedy

@@ -1,5 +1,6 @@
 """Finds out what a daemon has, in a document's terms."""
 
+import time
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,11 @@ from ringway.desired.fields import Settings
 from ringway.desired.kinds import kinds
 from ringway.desired.model import Item, Items, Key, bases
 from ringway.errors import RpcError, if_offered, in_verbs
-from ringway.results import Bdev, BdevHealth, Controller, MissingCall, Transit
+from ringway.results import Bdev, BdevHealth, MissingCall, Transit
 from ringway.vm.census import Census
+
+# On a host that never comes to rest, the last reading has to do.
+_REST_TIMEOUT_S = 3.0
 
 
 def plain_name(bdev: Bdev) -> str:
@@ -23,21 +27,40 @@ def size_of(bdev: Bdev) -> int:
     return bdev["num_blocks"] * bdev["block_size"]
 
 
+def _epoch(client: Client) -> int | None:
+    """None while something is being removed. The daemon of an older release has none to tell."""
+    epoch: int | None = (if_offered(client.state_get_status) or {}).get("epoch", 0)
+    return epoch
+
+
 class Host:
     """The daemon at one moment. `declared` decides the type of a bdev that could be of two."""
 
     def __init__(self, client: Client, declared: Items | None = None) -> None:
         self.client, self.declared = client, declared or {}
-        self.items: Items = {}
         self.census = Census()
-        # The daemon retries what is missing between these calls. Asked first, it may be reported
-        # both ways, but never in neither.
+        # Drives go and come back between the calls, and half of such a change makes no sense.
+        deadline = time.monotonic() + _REST_TIMEOUT_S
+        while time.monotonic() < deadline:
+            if (epoch := _epoch(client)) is None:
+                time.sleep(0.02)
+                continue
+            self._read()
+            if _epoch(client) == epoch:
+                return
+        self._read()
+
+    def _read(self) -> None:
+        client = self.client
+        self.items: Items = {}
+        # What is being opened may be reported both ways. With this asked first, none is left out.
         missing = client.state_get_missing()
         subsystems = ("bdev", "vhost_blk", "vhost_scsi")
         saved = [call for name in subsystems for call in client.framework_get_config(name)]
         self.calls: list[Any] = [*missing, *saved]
         self.bdevs = self._by_name(client.bdev_get_bdevs())
         self.raids = {each["name"]: each for each in if_offered(client.bdev_raid_get_bdevs) or []}
+        self.controllers = client.vhost_get_controllers()
         self.cpus = tuple(sorted(r["lcore"] for r in client.framework_get_reactors()["reactors"]))
         self._names = {bdev["uuid"]: name for name, bdev in self.bdevs.items()}
         self._names |= {b["name"]: name for name, b in self.bdevs.items() if "/" in name}
@@ -61,10 +84,6 @@ class Host:
     def name_of(self, bdev: str) -> str:
         """The plain name of a bdev that may be given by its UUID."""
         return self._names.get(bdev.lower(), bdev)
-
-    @cached_property
-    def controllers(self) -> list[Controller]:
-        return self.client.vhost_get_controllers()
 
     @cached_property
     def bdevs_by_location(self) -> dict[str, Item]:

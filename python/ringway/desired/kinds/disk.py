@@ -1,6 +1,7 @@
 """Disks: the controllers that VMs connect to."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ringway import access
@@ -11,7 +12,7 @@ from ringway.desired.host import Host
 from ringway.desired.kinds import Gap, Kind, Removal, _labels, _serving
 from ringway.desired.model import Item, Items, Key
 from ringway.desired.sections import ACCESS, IOPS_MAX
-from ringway.errors import unless_absent
+from ringway.errors import RefusedError, unless_absent
 
 SERIAL_BYTES_MAX = 20
 
@@ -106,7 +107,18 @@ class Disks(Kind):
             # Only the saved call tells whether these were chosen.
             saved = item.settings if (item := host.items.get(Key("disk", name))) else {}
             params["socket"] = saved.get("socket")
-            if block := specific.get("block"):
+            facts: Settings = {
+                "migrates": controller["migratable"],
+                "absent_holders": controller.get("absent_holders", []),
+                "socket": controller["socket"],
+                "sessions": controller["sessions"],
+            }
+            block = specific.get("block")
+            if item and item.missing and block and not block["bdev"]:
+                # Its drive has gone while the daemon ran, so it has kept its socket and its VM.
+                host.items[item.key] = replace(item, facts={**item.facts, **facts})
+                continue
+            if block:
                 settings = {"type": "blk", **_serving.read(host, block["bdev"], block)}
                 settings["serial"] = saved.get("serial")
                 params["migratable"] = block.get("migratable")
@@ -115,12 +127,9 @@ class Disks(Kind):
             host.add(
                 Key("disk", name),
                 settings | _read_controller(host, params),
-                migrates=controller["migratable"],
-                absent_holders=controller.get("absent_holders", []),
                 started=bool(block) or name in started,
-                socket=controller["socket"],
-                sessions=controller["sessions"],
                 serial=block and block.get("serial"),
+                **facts,
             )
 
     def normalised(self, item: Item, host: Host) -> Item:
@@ -197,7 +206,14 @@ class Disks(Kind):
         client.vhost_delete_controller(item.name, force=force or None)
 
     def forget(self, client: Client, item: Item) -> None:
-        client.state_forget(ctrlr=item.name)
+        has_controller = "sessions" in item.facts
+        if has_controller and client.vhost_get_controllers(item.name)[0]["sessions"]:
+            raise RefusedError(f"a VM is connected to {item.key}; stop it, or detach the disk")
+        # Its record may have gone with its bdev's. While it is there, the controller cannot go.
+        with unless_absent():
+            client.state_forget(ctrlr=item.name)
+        if has_controller:
+            client.vhost_delete_controller(item.name, force=True)
 
 
 kind = Disks()

@@ -108,7 +108,7 @@ class Volumes(Storage):
     def read(self, host: Host) -> None:
         for volume in host.client.bdev_lvol_get_lvols():
             name, store = host.renamed(volume["alias"]), store_of(volume["alias"]).name
-            if not (pool := host.items.get(store_of(name))):
+            if not (pool := host.items.get(store_of(name))) or pool.missing:
                 continue
             settings: Settings = {"size": volume["size"], "thin": volume["is_thin_provisioned"]}
             settings["block_size"] = volume.get("block_size", pool.facts.get("block_size"))
