@@ -13,17 +13,12 @@ uint64_t startup_lock_timeout_ns = 30 * NS_PER_S;
 static struct config *pending;
 static bool finished, applying, failed;
 
-/* Until the configuration file is applied, a state would keep the next start from applying it. */
-static void update_saving(void)
-{
-    state_suspend(startup_holds_config());
-}
-
 void startup_set_config(struct config *config)
 {
     config_free(pending);
     pending = config;
-    update_saving();
+    /* Until the file is applied, a state would keep the next start from applying it. */
+    state_suspend_while(startup_holds_config);
 }
 
 int startup_finish(struct error *error)
@@ -44,11 +39,8 @@ int startup_finish(struct error *error)
     applying = false;
     backing_lock_timeout_ns = timeout_ns;
     config_free(config);
-    failed |= rc < 0;
-    update_saving();
     rc = rc ?: state_save(error);
     failed |= rc < 0;
-    update_saving();
     return rc;
 }
 

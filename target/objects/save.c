@@ -11,7 +11,8 @@
 #include "target/state_dir.h"
 
 static const char *folder;
-static bool has_file, has_appended, writing, is_suspended;
+static bool has_file, has_appended, writing;
+static bool (*is_suspended)(void);
 static json_t *unwritten;     /* entries */
 static uint64_t noted, saved; /* counts of entries */
 static uint64_t taken;        /* by a write. If more than `saved` at the next one, that failed */
@@ -73,14 +74,14 @@ void state_note(const struct record *record, bool gone)
     noted++;
 }
 
-void state_suspend(bool suspended)
+void state_suspend_while(bool (*condition)(void))
 {
-    is_suspended = suspended;
+    is_suspended = condition;
 }
 
 static bool is_off(void)
 {
-    return !folder || is_suspended;
+    return !folder || (is_suspended && is_suspended());
 }
 
 static char *dump(json_t *list)

@@ -9,8 +9,8 @@
 
 /* Adds the saved records, as missing ones. Returns 1 if there was a state. `folder` may be NULL. */
 int state_load(const char *folder, struct error *error);
-/* While it is suspended, changes are noted, and nothing is written. */
-void state_suspend(bool suspended);
+/* Whenever `condition` holds, changes are noted, and nothing is written. */
+void state_suspend_while(bool (*condition)(void));
 /* Notes that a record has been added or changed, or is about to be freed. */
 void state_note(const struct record *record, bool gone);
 /*
