@@ -5,7 +5,8 @@ CFLAGS ?= -O2 -g -flto=auto
 WERROR ?=
 PYTEST_ARGS ?=
 JOBS := $(shell nproc)
-TEST_JOBS ?= $(shell echo $$(($(JOBS) < 4 ? $(JOBS) : 4)))
+# One more than the CPUs, since tests spend a good part of their time waiting.
+TEST_JOBS ?= $(shell echo $$(($(JOBS) < 4 ? $(JOBS) + 1 : 4)))
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' python/pyproject.toml)
 VENV := build/venv

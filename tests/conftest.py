@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-pytest.register_assert_rewrite("support", "nvme.lab", "nvme.simulated")
+pytest.register_assert_rewrite("support", "images.host", "nvme.lab", "nvme.simulated")
 
 from support.daemon import TRANSPORT, Daemon  # noqa: E402
 from support.rig import ONE_CORE, Rig  # noqa: E402

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("images.host")
-
-from images.host import ImageHost  # noqa: E402
+from images.host import ImageHost
 
 
 @pytest.fixture
