@@ -20,10 +20,8 @@ def kind(request):
 
 
 def open_flags(daemon, path):
-    process = Path(f"/proc/{daemon.pid}")
-    for link in (process / "fd").iterdir():
-        if link.resolve() == Path(path).resolve():
-            yield int((process / "fdinfo" / link.name).read_text().split()[3], 8)
+    for number in daemon.descriptors_for(path):
+        yield int(Path(f"/proc/{daemon.pid}/fdinfo/{number}").read_text().split()[3], 8)
 
 
 def test_block_device_is_served_with_direct_io(rig, kind):

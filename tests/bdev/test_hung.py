@@ -9,6 +9,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from glob import glob
 from pathlib import Path
 
 import pytest
@@ -65,14 +66,9 @@ def hang(rig, disk, bdev, count):
     return requests
 
 
-def blocked_threads(daemon):
-    stats = Path(f"/proc/{daemon.pid}/task").glob("*/stat")
-    return sum(") D " in stat.read_text() for stat in stats)
-
-
 def descriptors_of(pid):
     """By way of its threads, since the first of a dead process has none."""
-    return {int(link.name) for link in Path(f"/proc/{pid}/task").glob("*/fd/*")}
+    return {int(Path(link).name) for link in glob(f"/proc/{pid}/task/*/fd/*")}
 
 
 def use(rig, ctrlr):
@@ -159,7 +155,7 @@ def test_only_a_stuck_write_of_the_state_keeps_the_next_daemon_out(start_rig, tm
         old = rig.daemon.process
         with hung():
             call = pool.submit(rig.bdev, "unsaved", "null")
-            wait_until(lambda: blocked_threads(rig.daemon), "the change to block")
+            wait_until(lambda: "D" in rig.daemon.thread_states(), "the change to block")
             assert not wait([call], 0.3).done
             old.kill()
             assert isinstance(call.exception(DEADLINE), TransportError)
@@ -221,7 +217,7 @@ def test_a_daemon_that_is_out_of_descriptors_is_swept_too(start_rig, tmp_path):
         sick, well = rig.connect("sick"), rig.connect("well")
         with hung():
             hang(rig, sick, "sick", 1)
-            wait_until(lambda: blocked_threads(rig.daemon), "the write to block")
+            wait_until(lambda: "D" in rig.daemon.thread_states(), "the write to block")
             for number in range(128 - len(descriptors_of(rig.daemon.pid))):
                 image = rig.file(f"filler{number}", MIB)
                 rig.rpc("bdev_uring_create", name=image.stem, filename=str(image))
@@ -246,7 +242,7 @@ def test_systemd_hears_of_a_death_that_is_no_exit(start_rig, tmp_path, death):
             sick = rig.connect("sick")
             with hung():
                 hang(rig, sick, "sick", 1)
-                wait_until(lambda: blocked_threads(rig.daemon), "the write to block")
+                wait_until(lambda: "D" in rig.daemon.thread_states(), "the write to block")
                 rig.daemon.process.send_signal(death)
                 key, _, pid = systemd.recv(100).decode().partition("=")
                 assert key == "MAINPID"
@@ -308,8 +304,7 @@ def test_a_read_only_file_waits_for_the_last_process_of_the_same_daemon(start_ri
     rig.bdev("first", "uring", **options)
     rig.bdev("second", "uring", **options)
     start_rig().bdev("elsewhere", "uring", **options)
-    links = Path(f"/proc/{rig.daemon.pid}/fd").iterdir()
-    number = next(int(link.name) for link in links if os.readlink(link) == options["filename"])
+    number = rig.daemon.descriptors_for(options["filename"])[0]
     with borrowed_descriptor(rig.daemon.pid, number):
         rig.daemon.kill()
         rig.daemon.start()

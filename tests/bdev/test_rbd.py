@@ -10,7 +10,6 @@ import pytest
 
 from remote.ceph.cluster import new_key
 from ringway import Client, RpcError
-from support.daemon import ROOT
 from support.rig import INVALID_PARAMS, refused
 from support.waiting import wait_until
 
@@ -27,8 +26,7 @@ def silent():
 
 
 def opening_threads(daemon):
-    names = (task / "comm" for task in (ROOT / f"/proc/{daemon.pid}/task").iterdir())
-    return sum(name.read_text() == "rbd-worker\n" for name in names)
+    return daemon.thread_states("rbd-worker") - {"?"}
 
 
 def test_an_unreachable_cluster_gives_an_error_in_time_and_holds_up_no_other_call(

@@ -104,9 +104,9 @@ class Vault(ImageHost):
     def subprocesses(self):
         """The processes in which the daemon derives keys."""
         found = []
-        for stat in Path("/proc").glob("[0-9]*/stat"):
+        for process in Path("/proc").glob("[0-9]*"):
             try:
-                start, _, rest = stat.read_text().rpartition(") ")
+                start, _, rest = (process / "stat").read_text().rpartition(") ")
             except OSError:
                 continue
             if start.endswith("(ringway-luks") and int(rest.split()[1]) == self.daemon.pid:

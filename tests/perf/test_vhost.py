@@ -112,11 +112,6 @@ def test_interrupts_drive_a_queue_of_depth_one(null_socket, ring):
     assert total["interrupts"] > 0
 
 
-def is_asleep(daemon):
-    threads = Path(f"/proc/{daemon.pid}/task").glob("*/stat")
-    return all(stat.read_text().rpartition(")")[2].split()[0] == "S" for stat in threads)
-
-
 @RINGS
 @pytest.mark.parametrize("flags", [[], ["--no-event-idx"]], ids=["event-idx", "flags"])
 def test_a_target_that_fell_asleep_is_kicked(shared, null_socket, ring, flags):
@@ -129,7 +124,7 @@ def test_a_target_that_fell_asleep_is_kicked(shared, null_socket, ring, flags):
             wait_until(lambda before=before: reads() > before + 1000, "more reads")
             perf.pause()
             before = reads()
-            wait_until(lambda: is_asleep(shared), "the daemon to sleep")
+            shared.wait_idle()
             perf.resume()
         wait_until(lambda: reads() > before + 1000, "more reads")
         perf.process.terminate()

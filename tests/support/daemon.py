@@ -125,10 +125,10 @@ class Daemon:
     def log(self):
         """All that the daemon has printed, across restarts."""
         # A thread of its own writes the lines, and can be behind the reply to a call.
-        wait_until(lambda: self._thread_states("log") <= {"S", "T", "Z"}, "the log to be written")
+        wait_until(lambda: self.thread_states("log") <= {"S", "T", "Z"}, "the log to be written")
         return self._log.read_text(errors="replace")
 
-    def _thread_states(self, name=""):
+    def thread_states(self, name=""):
         """The states of the threads whose names start with `name`. "?" for one that has gone."""
         states = set()
         with suppress(FileNotFoundError, ProcessLookupError):
@@ -146,9 +146,18 @@ class Daemon:
         """How many file descriptors the daemon holds."""
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
+    def descriptors_for(self, path):
+        """The numbers of those for this file. Others may be closed as we look."""
+        numbers = []
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if link.readlink() == Path(path).resolve():
+                    numbers.append(int(link.name))
+        return numbers
+
     def wait_idle(self):
         """Wait until every thread of the daemon sleeps."""
-        wait_until(lambda: self._thread_states() == {"S"}, "the daemon to go idle")
+        wait_until(lambda: self.thread_states() == {"S"}, "the daemon to go idle")
 
     def wait(self):
         """Wait for the process to end, and return its exit status."""
