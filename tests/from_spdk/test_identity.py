@@ -6,7 +6,7 @@ import pytest
 
 from from_spdk.recorded import facts
 from support.rig import INVALID_PARAMS, ONE_CORE, refused
-from support.scsi import Initiator
+from support.scsi import Initiator, inquiry
 
 TUNING = {"method": "accel_set_options", "params": {"task_count": 2048}}
 NULL = {"method": "bdev_null_create", "params": {"name": "a", "num_blocks": 8, "block_size": 512}}
@@ -78,7 +78,7 @@ def test_a_script_s_disk_of_an_imported_volume(host):
     again = {"serial": lun["serial"], "keep_serial": True}
     host.client.vhost_scsi_controller_add_target("s", 0, "pool/data", **again)
     initiator = host.rig.adopt(Initiator(host.daemon.socket("s"))).open()
-    page = initiator.ask(bytes([0x12, 1, 0x83, 0, 255, 0]), 255)
+    page = initiator.ask(inquiry(0x83), 255)
     assert page[4:76].hex() == facts("host")["seen"]["data"]["identity"][-1]
 
 

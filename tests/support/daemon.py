@@ -148,10 +148,10 @@ class Daemon:
 
     def descriptors_for(self, path):
         """The numbers of those for this file. Others may be closed as we look."""
-        numbers = []
+        wanted, numbers = Path(path).resolve(), []
         for link in Path(f"/proc/{self.pid}/fd").iterdir():
             with suppress(FileNotFoundError):
-                if link.readlink() == Path(path).resolve():
+                if link.readlink() == wanted:
                     numbers.append(int(link.name))
         return numbers
 

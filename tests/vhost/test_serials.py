@@ -12,6 +12,7 @@ from scsi.rig import ScsiRig
 from support.blk import Op
 from support.memory import MIB
 from support.rig import INVALID_PARAMS, refused
+from support.scsi import inquiry
 
 LONG = ("customer-database-disk1", "customer-database-disk2", "customer-database-disk3")
 CUT = "customer-database-di"
@@ -139,10 +140,7 @@ def test_a_lun_shows_its_chosen_serial_in_both_pages(start_rig, tmp_path):
     targets = rig.controller()["backend_specific"]["scsi"]
     assert [target["luns"][0]["serial"] for target in targets] == [UUID, "odd"]
     for target, serial in enumerate((UUID.encode(), b"odd")):
-        pages = {
-            page: initiator.ask(bytes([0x12, 1, page, 0, 255, 0]), 255, at=(target, 0))
-            for page in (0x80, 0x83)
-        }
+        pages = {page: initiator.ask(inquiry(page), 255, at=(target, 0)) for page in (0x80, 0x83)}
         assert pages[0x80] == bytes([0, 0x80, 0, len(serial)]) + serial
         rest, designators = pages[0x83][4:], {}
         while rest:
